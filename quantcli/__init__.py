@@ -1,0 +1,3 @@
+"""Make ONNX models small without making them worse."""
+
+__version__ = "0.1.0"

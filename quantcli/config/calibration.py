@@ -1,0 +1,80 @@
+"""The settings of `calibrate` that can differ from layer to layer, and its methods."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, model_validator
+
+from quantcli.config.base import Section
+
+RangeObserver = Literal["auto", "abs_max", "min_max", "avg", "percentile", "entropy", "mse"]
+
+
+class Bits(Section):
+    """Widths. A single number sets both."""
+
+    weights: Literal[4, 8, 16] = 8
+    activations: Literal[4, 8, 16, "float"] = 8
+    """`float` quantizes weights only."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_number(cls, given: Any) -> Any:
+        return given if isinstance(given, dict | cls) else {"weights": given, "activations": given}
+
+
+class Observer(Section):
+    """How an activation's range is chosen. A bare name takes that observer's defaults."""
+
+    name: RangeObserver | Literal["pact"] = "auto"
+    percentile: Annotated[float, Field(gt=50, le=100)] = 99.99
+    """`percentile`: the share of values, in percent, that is kept unclipped."""
+    quanter: RangeObserver = "min_max"
+    """`pact`: the observer that it wraps."""
+    init_value: Annotated[float, Field(gt=0)] | None = None
+    """`pact`: the first alpha; by default the end of the wrapped observer's range."""
+    learning_rate: Annotated[float, Field(gt=0, le=1)] = 0.05
+    """`pact`: the step size, relative to alpha."""
+    l2: Annotated[float, Field(ge=0)] = 0.0
+    """`pact`: the weight of the penalty on alpha squared."""
+    steps: Annotated[int, Field(ge=1, le=100_000)] = 100
+    """`pact`: the number of descent steps."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_name(cls, given: Any) -> Any:
+        return {"name": given} if isinstance(given, str) else given
+
+
+class LayerSettings(Section):
+    """What an operator's section or an override changes; the rest is inherited."""
+
+    bits: Bits | None = None
+    threshold: Annotated[float, Field(gt=0)] | None = None
+    observer: Observer | None = None
+    activation_dtype: Literal["uint8", "int8", "auto"] | None = None
+    granularity: Literal["channel", "tensor"] | None = None
+    block_size: Literal[16, 32, 64, 128, 256] | None = None
+    codec: Literal["auto", "abs_max", "log", "row", "block", "codebook"] | None = None
+
+
+class Override(LayerSettings):
+    """Settings for the layers whose name fits a pattern. Later overrides win."""
+
+    match: str
+
+
+class Methods(Section):
+    """The accuracy methods. Each is on at `effort: balanced` and off at `fast`, unless set."""
+
+    equalisation: bool | None = None
+    rounding: bool | None = None
+    bias_correction: bool | None = None
+    outliers: bool | None = None
+
+
+class Tune(Section):
+    """The search for the fewest layers to raise until the gates hold."""
+
+    enabled: bool = False
+    time_limit: Annotated[float, Field(gt=0)] = 600.0
+    """Seconds."""

@@ -1,0 +1,1 @@
+"""Arithmetic, records and errors that every other package shares."""

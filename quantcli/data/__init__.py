@@ -1,0 +1,1 @@
+"""Readers that turn the user's data into batches."""

@@ -1,0 +1,1 @@
+"""Finding and compressing embedding tables."""
