@@ -1,0 +1,107 @@
+"""What `calibrate` did, as the report tells it."""
+
+from pydantic import BaseModel, ConfigDict
+
+
+class _Record(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+
+class HistogramRecord(_Record):
+    """Counts in equal bins from `low` to `high`."""
+
+    low: float
+    high: float
+    counts: tuple[int, ...]
+
+
+class ActivationRecord(_Record):
+    """One statically quantized tensor. `low` and `high` are the ends of its grid."""
+
+    name: str
+    dtype: str
+    scale: float
+    zero_point: int
+    low: float
+    high: float
+    observer: str
+    clipped: float
+    """The share of calibration values outside the grid."""
+    sqnr_db: float
+    histogram: HistogramRecord
+    alpha_before: float | None = None
+    alpha_after: float | None = None
+
+
+class WeightRecord(_Record):
+    """One quantized weight."""
+
+    dtype: str
+    granularity: str
+    scale_min: float
+    scale_max: float
+    sqnr_db: float
+
+
+class LayerRecord(_Record):
+    """One quantized layer. `input` is missing where activations are float or scaled at run time."""
+
+    name: str
+    op_type: str
+    weight: WeightRecord
+    input: ActivationRecord | None
+    output: ActivationRecord | None
+    sqnr_db: float
+    """The layer's own error, estimated from its quantizers as if its input were exact."""
+    methods: tuple[str, ...] = ()
+
+
+class FloatRecord(_Record):
+    """A layer that stays in float."""
+
+    name: str
+    op_type: str
+    reason: str
+
+
+class MethodRecord(_Record):
+    """One accuracy method, and the change in output SQNR on samples that it was not fitted to."""
+
+    name: str
+    kept: bool
+    gain_db: float | None
+    note: str = ""
+
+
+class RankRecord(_Record):
+    """The output SQNR with only this layer quantized, and what the search raised it to."""
+
+    name: str
+    sqnr_db: float
+    raised_to: str | None
+
+
+class TuneRecord(_Record):
+    """The mixed-precision search."""
+
+    met: bool
+    timed_out: bool
+    trials: int
+    ranking: tuple[RankRecord, ...]
+    config_file: str | None
+
+
+class CalibrationRecord(_Record):
+    """Layers are in graph order."""
+
+    samples: int
+    """How many samples the statistics came from."""
+    steering_samples: int
+    """How many further samples choices were judged on."""
+    cache: str | None
+    layers: tuple[LayerRecord, ...]
+    activations: tuple[ActivationRecord, ...]
+    """Quantized tensors that are neither the input nor the output of a layer."""
+    left_in_float: tuple[FloatRecord, ...]
+    methods: tuple[MethodRecord, ...]
+    tune: TuneRecord | None = None
