@@ -1,0 +1,115 @@
+"""Apply the rules until none has anything left to do."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+import onnx_ir as ir
+
+from quantcli.config.fusion import Fusion
+from quantcli.core.errors import ModelError
+from quantcli.fusion.record import FusionRecord, NearMatch, RuleCount
+from quantcli.fusion.rewriter import Rewriter
+from quantcli.fusion.rule import Declined, Edit, Rule, Stage
+from quantcli.fusion.rules import CONSTANT_FOLDING, selected
+from quantcli.graph.edit import is_op, opset
+from quantcli.graph.fold import fold_constants
+from quantcli.graph.opset import raise_opset
+from quantcli.graph.shapes import infer_shapes
+
+
+def fuse(model: ir.Model, settings: Fusion) -> tuple[ir.Model, FusionRecord]:
+    """A fused copy of a prepared model, and the record of what was done and declined."""
+    run = _Run(model.clone(), selected(settings), settings.max_opset)
+    run.settle()
+    record = FusionRecord(
+        rules=tuple(RuleCount(rule=rule.name, count=run.counts[rule.name]) for rule in run.rules),
+        declined=tuple(run.declined.values()),
+        nodes_before=count_nodes(model),
+        nodes_after=count_nodes(run.model),
+        opset_before=opset(model),
+        opset_after=opset(run.model),
+        opset_raised_by=tuple(sorted(run.raised_by)),
+    )
+    return run.model, record
+
+
+def count_nodes(model: ir.Model) -> int:
+    """The nodes of every graph, without Constants."""
+    return sum(not is_op(node, "Constant") for node in model.graph.all_nodes())
+
+
+class _Run:
+    def __init__(self, model: ir.Model, rules: Sequence[Rule], max_opset: int | None) -> None:
+        self.rewriter = Rewriter(model)
+        self.rules = rules
+        self.max_opset = max_opset
+        self.counts: Counter[str] = Counter()
+        self.declined: dict[tuple[str, ir.Node], NearMatch] = {}
+        self.raised_by: set[str] = set()
+        self._wanted: dict[str, int] = {}
+        self._unreachable: dict[int, str] = {}
+
+    @property
+    def model(self) -> ir.Model:
+        return self.rewriter.model
+
+    def settle(self) -> None:
+        """Run rounds until one changes nothing; its refusals are those that still hold."""
+        while True:
+            before = self.counts.total()
+            for stage in Stage:
+                self._run_stage(stage)
+            if self.counts.total() == before:
+                break
+            infer_shapes(self.model)
+            self.declined.clear()
+
+    def _run_stage(self, stage: Stage) -> None:
+        rules = [rule for rule in self.rules if rule.stage == stage]
+        while rules:
+            before = self.counts.total()
+            if CONSTANT_FOLDING in rules and (folded := fold_constants(self.model)):
+                self.counts[CONSTANT_FOLDING.name] += folded
+                self.rewriter = Rewriter(self.model)
+            for node in list(self.model.graph.all_nodes()):
+                self._try(node, rules)
+            if self._wanted:
+                self._raise_opset()
+            elif self.counts.total() == before:
+                return
+
+    def _try(self, node: ir.Node, rules: Sequence[Rule]) -> None:
+        for rule in rules:
+            if node.graph is None or node.domain != "":
+                return
+            if node.op_type not in rule.anchors and "*" not in rule.anchors:
+                continue
+            try:
+                edit = rule.match(node)
+                if edit is not None and self._is_ready(rule, edit):
+                    edit.apply(self.rewriter)
+                    self.counts[rule.name] += 1
+            except Declined as refusal:
+                self.declined[rule.name, node] = NearMatch(
+                    rule=rule.name, node=node.name or "", reason=str(refusal)
+                )
+
+    def _is_ready(self, rule: Rule, edit: Edit) -> bool:
+        """Whether the opset allows the edit now. If it may rise, that is noted for later."""
+        if edit.opset <= opset(self.model):
+            return True
+        if self.max_opset is not None and edit.opset > self.max_opset:
+            raise Declined(f"it needs opset {edit.opset}, and max_opset is {self.max_opset}")
+        if edit.opset in self._unreachable:
+            raise Declined(f"it needs opset {edit.opset}. {self._unreachable[edit.opset]}")
+        self._wanted[rule.name] = max(edit.opset, self._wanted.get(rule.name, 0))
+        return False
+
+    def _raise_opset(self) -> None:
+        version = max(self._wanted.values())
+        try:
+            self.rewriter = Rewriter(raise_opset(self.model, version))
+            self.raised_by.update(self._wanted)
+        except ModelError as error:
+            self._unreachable[version] = str(error).rstrip(".")
+        self._wanted.clear()

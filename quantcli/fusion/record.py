@@ -1,0 +1,51 @@
+"""What a fusion did, declined and measured."""
+
+from typing import Literal
+
+from pydantic import BaseModel, ConfigDict
+
+
+class _Record(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+
+class RuleCount(_Record):
+    """How often a rule that was switched on applied."""
+
+    rule: str
+    count: int
+
+
+class NearMatch(_Record):
+    """A place that a rule recognised and left alone."""
+
+    rule: str
+    node: str
+    reason: str
+
+
+class Check(_Record):
+    """The fused model's outputs against the original's."""
+
+    status: Literal["equal", "different", "not_run"]
+    inputs: Literal["data", "generated"]
+    batches: int = 0
+    largest_difference: float | None = None
+    sqnr_db: float | None = None
+    """Of the worst output; None where nothing differs, or nothing could be compared."""
+    detail: str | None = None
+    """What differs, or why the check could not run."""
+    rule_at_fault: str | None = None
+
+
+class FusionRecord(_Record):
+    """One run of the rules. Node counts include subgraphs and leave out Constants."""
+
+    rules: tuple[RuleCount, ...]
+    declined: tuple[NearMatch, ...]
+    nodes_before: int
+    nodes_after: int
+    opset_before: int
+    opset_after: int
+    opset_raised_by: tuple[str, ...] = ()
+    check: Check | None = None

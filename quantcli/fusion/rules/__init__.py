@@ -1,0 +1,33 @@
+"""The rules, in the order in which they are tried. Their names are listed in `config.fusion`."""
+
+from quantcli.config.fusion import Fusion
+from quantcli.fusion.rule import Rule, Stage
+from quantcli.fusion.rules import linear
+
+# The driver runs this one itself, since it evaluates many nodes in one session.
+CONSTANT_FOLDING = Rule(
+    "constant_folding",
+    "Nodes that read only constants, unless the file would grow",
+    Stage.TIDY,
+    (),
+    lambda _: None,
+)
+
+RULES: tuple[Rule, ...] = (
+    CONSTANT_FOLDING,
+    *linear.RULES,
+)
+
+
+def selected(settings: Fusion) -> list[Rule]:
+    """The rules that `settings` switch on. Naming one of the runtime's own is asking for it."""
+    if settings.rules is None:
+        chosen = [r for r in RULES if settings.runtime_operators or r.stage != Stage.RUNTIME]
+    else:
+        chosen = [
+            rule
+            for rule in RULES
+            if rule.name in settings.rules
+            or (settings.runtime_operators and rule.stage == Stage.RUNTIME)
+        ]
+    return [rule for rule in chosen if rule.name not in settings.disable]

@@ -1,0 +1,193 @@
+"""Constant folding, by onnxruntime itself, and only where the file does not grow."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+
+import onnx
+import onnx_ir as ir
+
+from quantcli.core.errors import ModelError
+from quantcli.core.samples import Array, Batch
+from quantcli.graph import storage
+from quantcli.graph.edit import Editor, is_constant, is_op, opset, remove_unused, subgraphs
+from quantcli.graph.session import Runtime, Session
+
+RANDOM_OPS = frozenset(
+    {"Bernoulli", "Dropout", "Multinomial"}
+    | {f"Random{kind}{like}" for kind in ("Normal", "Uniform") for like in ("", "Like")}
+)
+_KEPT_OPS = RANDOM_OPS | {"Constant", "QuantizeLinear", "DequantizeLinear", "DynamicQuantizeLinear"}
+_T = ir.DataType
+# Narrow integers are left out: they are quantized weights, whose decoders must keep their form.
+_FOLDED_TYPES = frozenset({_T.FLOAT, _T.FLOAT16, _T.DOUBLE, _T.INT32, _T.INT64, _T.BOOL})
+_FREE_BYTES = 4096  # a result this small may be stored even if it frees nothing
+_SESSION_BYTES = 64 << 20
+_LARGEST_BYTES = 512 << 20
+
+Planned = dict[ir.Value, tuple[ir.DataType, tuple[int, ...]]]
+
+
+def fold_constants(model: ir.Model) -> int:
+    """Replace nodes that read only constants by their results, in place; return how many."""
+    count = 0
+    failed: set[ir.Node] = set()
+    while True:
+        count += _alias_constants(model)
+        nodes = _plan(model, failed)
+        if not nodes:
+            break
+        results = _evaluate(model, nodes)
+        if results is None:  # find the nodes that the runtime cannot run, and leave them
+            ready = [n for n in nodes if all(v is None or is_constant(v) for v in n.inputs)]
+            outcomes = {node: _evaluate(model, [node]) for node in ready}
+            failed.update(node for node in ready if outcomes[node] is None)
+            nodes = [node for node in ready if node not in failed]
+            results = {v: a for node in nodes for v, a in (outcomes[node] or {}).items()}
+        _substitute(model, nodes, results)
+        count += len(nodes)
+    if count:
+        remove_unused(model)
+    return count
+
+
+def _alias_constants(model: ir.Model) -> int:
+    """Read a constant directly, not through Identity, so that a shared weight stays one."""
+    count = 0
+    for node in model.graph.all_nodes():
+        source = node.inputs[0] if is_op(node, "Identity") else None
+        if source is None or not is_constant(source) or node.outputs[0].is_graph_output():
+            continue
+        node.outputs[0].replace_all_uses_with(source)
+        assert node.graph is not None
+        node.graph.remove(node, safe=True)
+        count += 1
+    return count
+
+
+def _plan(model: ir.Model, failed: set[ir.Node]) -> list[ir.Node]:
+    """The nodes for one session, in running order."""
+    planned: Planned = {}
+    nodes, total = [], 0
+    for node in model.graph.all_nodes():
+        if not _reads_only(node, planned) or node in failed or not _is_foldable(node):
+            continue
+        outputs = _predict(node, planned, opset(model))
+        if outputs is None:
+            continue
+        size = sum(_bytes(*output) for output in outputs.values())
+        if size > min(max(_FREE_BYTES, _freed_bytes(node, planned)), _LARGEST_BYTES):
+            continue
+        planned.update(outputs)
+        nodes.append(node)
+        total += size
+        if total > _SESSION_BYTES:
+            break
+    return nodes
+
+
+def _reads_only(node: ir.Node, planned: Planned) -> bool:
+    return all(value is None or value in planned or is_constant(value) for value in node.inputs)
+
+
+def _is_foldable(node: ir.Node) -> bool:
+    return (
+        node.domain == ""
+        and node.op_type not in _KEPT_OPS
+        and not any(subgraphs(node))
+        and not any(value.is_graph_output() for value in node.outputs)
+        and any(value.uses() for value in node.outputs)
+    )
+
+
+def _signature(value: ir.Value, planned: Planned) -> tuple[ir.DataType, tuple[int, ...]]:
+    tensor = value.const_value
+    return planned[value] if tensor is None else (tensor.dtype, tensor.shape.numpy())
+
+
+def _bytes(dtype: ir.DataType, shape: Sequence[int]) -> int:
+    return math.prod(shape) * dtype.bitwidth // 8
+
+
+def _freed_bytes(node: ir.Node, planned: Planned) -> float:
+    """This node's share of the inputs that only constant nodes read."""
+    return sum(
+        _bytes(*_signature(value, planned)) / len(value.consumers())
+        for value in set(node.inputs)
+        if value is not None
+        and not value.is_graph_output()
+        and _bytes(*_signature(value, planned)) > _FREE_BYTES // 64
+        and all(_reads_only(reader, planned) for reader in value.consumers())
+    )
+
+
+def _predict(node: ir.Node, planned: Planned, version: int) -> Planned | None:
+    """The types and sizes of the outputs, known before any memory is spent on them."""
+    types, contents = {}, {}
+    for value in node.inputs:
+        if value is None:
+            continue
+        dtype, shape = _signature(value, planned)
+        if dtype not in _FOLDED_TYPES:
+            return None
+        types[value.name or ""] = onnx.helper.make_tensor_type_proto(dtype, shape)
+        if value.const_value is not None and math.prod(shape) <= 64:
+            contents[value.name or ""] = onnx.numpy_helper.from_array(value.const_value.numpy())
+    try:
+        schema = onnx.defs.get_schema(node.op_type, version)
+        proto = ir.serde.serialize_node(node)
+        inferred = onnx.shape_inference.infer_node_outputs(schema, proto, types, contents)
+    except (
+        onnx.defs.SchemaError,
+        onnx.checker.ValidationError,
+        onnx.shape_inference.InferenceError,
+    ):
+        return None
+    outputs: Planned = {}
+    for value in (value for value in node.outputs if value.name):
+        tensor = inferred.get(value.name or "", onnx.TypeProto()).tensor_type
+        known = tensor.HasField("shape") and all(d.HasField("dim_value") for d in tensor.shape.dim)
+        if not known or tensor.elem_type not in _FOLDED_TYPES:
+            return None
+        outputs[value] = _T(tensor.elem_type), tuple(d.dim_value for d in tensor.shape.dim)
+    return outputs
+
+
+def _evaluate(model: ir.Model, nodes: Sequence[ir.Node]) -> dict[ir.Value, Array] | None:
+    """The results that other nodes read, or None if the runtime refuses."""
+    copies: dict[ir.Value | None, ir.Value | None] = {None: None}
+    graph = ir.Graph([], [], nodes=[], opset_imports={"": opset(model)}, name="constants")
+    for node in nodes:
+        for value in node.inputs:
+            if value is not None and value not in copies:
+                copies[value] = copy = ir.Value(name=value.name, const_value=value.const_value)
+                graph.register_initializer(copy)
+        outputs = [ir.Value(name=value.name) for value in node.outputs]
+        copies.update(zip(node.outputs, outputs, strict=True))
+        inputs = [copies[value] for value in node.inputs]
+        graph.append(ir.Node("", node.op_type, inputs, node.attributes.values(), outputs=outputs))
+    wanted = list(_needed_outside(nodes))
+    graph.outputs.extend(copy for value in wanted if (copy := copies[value]) is not None)
+    try:
+        part = ir.Model(graph, ir_version=max(model.ir_version, 4))
+        arrays = Session(part, Runtime(threads=1), optimize=False).run(Batch({}, 1, "constants"))
+    except ModelError:
+        return None
+    return {value: arrays[value.name or ""] for value in wanted}
+
+
+def _needed_outside(nodes: Sequence[ir.Node]) -> Iterator[ir.Value]:
+    inside = set(nodes)
+    for node in nodes:
+        yield from (v for v in node.outputs if not inside.issuperset(v.consumers()))
+
+
+def _substitute(
+    model: ir.Model, nodes: Sequence[ir.Node], results: Mapping[ir.Value, Array]
+) -> None:
+    editor = Editor(model)
+    for value, array in results.items():
+        editor.take_over(value, editor.constant(array, "folded"))
+    for node in reversed(nodes):
+        assert node.graph is not None
+        node.graph.remove(node, safe=True)
+    storage.spill(model)

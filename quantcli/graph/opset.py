@@ -1,0 +1,71 @@
+"""Moving a model to a newer standard operator set."""
+
+import onnx
+import onnx_ir as ir
+from onnx_ir.passes.common import InlinePass, LiftConstantsToInitializersPass
+
+from quantcli.core.errors import ModelError
+from quantcli.graph import storage
+from quantcli.graph.edit import attribute, is_op, opset, remove_unused, values
+from quantcli.graph.names import make_names_unique
+from quantcli.graph.shapes import infer_shapes, rank
+
+
+def raise_opset(model: ir.Model, version: int) -> ir.Model:
+    """An equal model at opset `version` with the same names, or `model` if it is there already."""
+    if opset(model) >= version:
+        return model
+    source = model.clone()
+    if source.functions:  # the converter would drop them
+        InlinePass()(source)
+    source.opset_imports.setdefault("", version)
+    _mark_last_axis(source)
+    try:
+        proto = onnx.version_converter.convert_version(storage.to_proto(source), version)
+    except (
+        RuntimeError,
+        onnx.version_converter.ConvertError,
+        onnx.shape_inference.InferenceError,
+    ) as error:
+        reason = " ".join(str(error).split()).rpartition("failed: ")[2].rstrip(".")
+        raise ModelError(
+            f"Cannot convert the model from opset {opset(model)} to {version}: {reason}. "
+            f"Export it again with opset {version} or newer."
+        ) from error
+    result = storage.from_proto(proto)
+    needed = onnx.helper.find_min_ir_version_for([onnx.helper.make_opsetid("", version)])
+    result.ir_version = max(model.ir_version, needed)
+    LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)(result)
+    _restore_annotations(source, result)
+    remove_unused(result)
+    make_names_unique(result)
+    infer_shapes(result)
+    return result
+
+
+def _mark_last_axis(model: ir.Model) -> None:
+    """Say -1 for the last axis, which spares a Flatten and a Reshape on the way to opset 13."""
+    if not 11 <= opset(model) < 13:
+        return
+    for node in model.graph.all_nodes():
+        last = (rank(node.inputs[0]) or 0) - 1 if node.inputs else -1
+        if is_op(node, "Softmax", "LogSoftmax") and attribute(node, "axis", 1) == last:
+            node.attributes["axis"] = ir.AttrInt64("axis", -1)
+
+
+def _restore_annotations(source: ir.Model, result: ir.Model) -> None:
+    """Put back the metadata that the converter drops and the interface that it rewrites."""
+    result.metadata_props.update(source.metadata_props)
+    result.graph.metadata_props.update(source.graph.metadata_props)
+    nodes = {node.name: node for node in source.graph.all_nodes() if node.name}
+    for node in result.graph.all_nodes():
+        if old_node := nodes.get(node.name or ""):
+            node.metadata_props.update(old_node.metadata_props)
+    originals = {value.name: value for value in values(source)}
+    for value in values(result):
+        if (old := originals.get(value.name)) is None:
+            continue
+        value.metadata_props.update(old.metadata_props)
+        value.doc_string = old.doc_string
+        if old.graph is source.graph and (old.is_graph_input() or old.is_graph_output()):
+            value.type, value.shape = old.type, old.shape
