@@ -1,18 +1,31 @@
-"""Write a model so that its name never holds a partial or unchecked file."""
+"""Write a model so that its name never holds a partial or unchecked file.
 
-import shutil
-import tempfile
+External data is named after its content. It can therefore move in beside an earlier output's data
+without harming it, and the rename of the model file switches from one whole output to the other.
+"""
+
+import hashlib
+import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 import onnx
 import onnx_ir as ir
 
-from quantcli.core.errors import InputError
-from quantcli.graph import storage
+from quantcli.core import files
+from quantcli.core.errors import QuantcliError
+from quantcli.core.scratch import locked, working_folder
+from quantcli.graph import storage, wire
 from quantcli.graph.load import Source
+from quantcli.graph.validate import checker_objection
+
+MAX_FILE_BYTES = 2**31 - 1  # protobuf's limit
+# The runtime maps external data, but loads a single file at twice its size. So those who keep
+# their weights outside get a large result the same way.
+EXTERNAL_FROM_BYTES = 128 << 20
+_DIGEST_LETTERS = 16
 
 
 @dataclass(frozen=True)
@@ -21,38 +34,127 @@ class Staged:
 
     path: Path
     destination: Path
-
-    @property
-    def stored_bytes(self) -> int:
-        return sum(file.stat().st_size for file in self.path.parent.iterdir())
+    stored_bytes: int
+    data_file: Path | None = None
+    inputs: tuple[Path, ...] = ()
+    warnings: tuple[str, ...] = ()
 
     def commit(self) -> None:
-        self.path.replace(self.destination)
+        folder = self.destination.parent
+        with files.writing(self.destination):
+            folder.mkdir(parents=True, exist_ok=True)
+            # The lock keeps another run from taking this data for a leftover before the model
+            # that needs it is in place.
+            with locked(folder):
+                if self.data_file:
+                    self.data_file.replace(folder / self.data_file.name)
+                self.path.replace(self.destination)
+                with suppress(OSError):
+                    self._remove_superseded_data()
+
+    def _remove_superseded_data(self) -> None:
+        current = self.data_file.name if self.data_file else None
+        for file in data_files_of(self.destination):
+            if file.name != current and not any(files.same_file(file, i) for i in self.inputs):
+                file.unlink()
+
+
+def data_files_of(output: Path) -> list[Path]:
+    """The external data that quantcli has written for a model of this name."""
+    pattern = re.compile(rf"{re.escape(output.name)}\.[0-9a-f]{{{_DIGEST_LETTERS}}}\.data")
+    return sorted(file for file in output.parent.iterdir() if pattern.fullmatch(file.name))
 
 
 def check_destination(destination: Path, source: Source) -> None:
     """Refuse, before the work starts, an output that is an input or cannot be written."""
-    if destination.resolve() in {source.path.resolve(), *source.data_files}:
-        raise InputError(f"{destination} is an input. Choose another name for the output.")
-    destination.parent.mkdir(parents=True, exist_ok=True)
+    files.check_writable(destination, (source.path, *source.data_files))
 
 
 @contextmanager
 def staged(model: ir.Model, destination: Path, source: Source) -> Iterator[Staged]:
     """Write and check `model` beside `destination`; whatever is not committed is removed."""
-    folder = Path(tempfile.mkdtemp(prefix=".quantcli-", dir=destination.parent))
-    try:
-        model = model.clone()
-        for node in model.graph.all_nodes():
-            for value in node.outputs:
-                if node.domain == "" and not value.is_graph_output():
-                    value.shape = value.type = None
+    check_destination(destination, source)
+    storage.spill(model)
+    model = model.clone()
+    _drop_inferable_types(model)
+    warnings = _check(model, source)
+    with ExitStack() as cleanup:
+        with files.writing(destination):
+            parent = files.nearest_existing(destination.parent)
+            folder = cleanup.enter_context(working_folder(parent))
+            path = folder / destination.name
+            data_file = _write(model, path, prefer_external=bool(source.data_files))
+        size = sum(file.stat().st_size for file in folder.iterdir())
+        inputs = (source.path, *source.data_files)
+        yield Staged(path, destination, size, data_file, inputs, warnings)
+
+
+def _drop_inferable_types(model: ir.Model) -> None:
+    """Keep only the annotations that a reader could not work out: those of unknown operators."""
+    for graph in model.graphs():
+        standard = (n for n in graph if n.domain == "" and onnx.defs.has(n.op_type))
+        derived = (value for node in standard for value in node.outputs)
+        for value in (*graph.initializers.values(), *derived):
+            described = value.metadata_props or value.doc_string
+            if not (described or value.is_graph_output() or value.is_graph_input()):
+                value.shape = value.type = None
+
+
+def _check(model: ir.Model, source: Source) -> tuple[str, ...]:
+    objection = checker_objection(model)
+    if objection is None:
+        return ()
+    if source.objection is None:
+        raise QuantcliError(
+            f"The result fails onnx's checker ({objection}), so nothing was written. "
+            "This is a fault of quantcli; please report it."
+        )
+    return (f"Like {source.path.name}, the result fails onnx's checker: {objection}.",)
+
+
+def _write(model: ir.Model, path: Path, prefer_external: bool) -> Path | None:
+    """Write `model`, which is used up; return its data file if it has one."""
+    tensors = [tensor for _, tensor in storage.initializers(model) if storage.is_large(tensor)]
+    weight_bytes = sum(tensor.nbytes for tensor in tensors)
+    parts, data_file = None, None
+    if weight_bytes < (EXTERNAL_FROM_BYTES if prefer_external else MAX_FILE_BYTES):
+        parts = _inline(model)
+    if parts is None or wire.size(parts) > MAX_FILE_BYTES:
+        data_file = _move_weights_out(model, path)
+        parts = wire.model_parts(ir.serde.serialize_model(model), {})
+    with files.durable(path) as file:
+        wire.write(file, parts)
+    return data_file
+
+
+def _inline(model: ir.Model) -> list[wire.Part]:
+    streamed = {}
+    for value, tensor in storage.initializers(model):
+        if isinstance(tensor, storage.StoredTensor):
+            if value.graph is model.graph:
+                streamed[value.name or ""] = tensor
+            else:
+                value.const_value = storage.in_memory(tensor)
+    return wire.model_parts(ir.serde.serialize_model(model), streamed)
+
+
+def _move_weights_out(model: ir.Model, path: Path) -> Path:
+    partial = path.with_name(f"{path.name}.data")
+    placed = []
+    with files.durable(partial) as file:
         for value, tensor in storage.initializers(model):
-            if isinstance(tensor, storage.StoredTensor):
-                value.const_value = ir.Tensor(tensor.numpy(), tensor.dtype)
-        path = folder / destination.name
-        path.write_bytes(ir.serde.serialize_model(model).SerializeToString())
-        onnx.checker.check_model(path, full_check=True)
-        yield Staged(path, destination)
-    finally:
-        shutil.rmtree(folder, ignore_errors=True)
+            if storage.is_large(tensor):
+                offset = storage.append_aligned(file, storage.raw_chunks(tensor))
+                placed.append((value, tensor, offset))
+            elif isinstance(tensor, storage.StoredTensor):
+                value.const_value = storage.in_memory(tensor)
+    with partial.open("rb") as written:
+        digest = hashlib.file_digest(written, "sha256").hexdigest()[:_DIGEST_LETTERS]
+    data_file = partial.replace(path.with_name(f"{path.name}.{digest}.data"))
+    for value, tensor, offset in placed:
+        shape = ir.Shape(tensor.shape.numpy())
+        reference = ir.ExternalTensor(
+            data_file.name, offset, tensor.nbytes, tensor.dtype, shape=shape, name=""
+        )
+        value.const_value = storage.described_as(tensor, reference)
+    return data_file

@@ -4,10 +4,14 @@ A stored tensor's location is relative to the root of the file system. One runti
 then take weights from the user's folder and from scratch files at once, without copying either.
 """
 
-import shutil
+import atexit
+import math
+import secrets
 import tempfile
 import weakref
 from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import cache
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -15,11 +19,16 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
+from quantcli.core.errors import ModelError
+from quantcli.core.files import writing
 from quantcli.core.samples import Array
+from quantcli.core.scratch import working_folder
 
 STORED_FROM_BYTES = 16 * 1024
 ALIGNMENT = 4096
-_CHUNK_BYTES = 8 << 20
+CHUNK_BYTES = 4 << 20
+# A mapping holds a descriptor while its array lives, which small tensors are too many for.
+_MAPPED_FROM_BYTES = 256 * 1024
 
 
 def root() -> Path:
@@ -27,14 +36,30 @@ def root() -> Path:
     return Path(Path(tempfile.gettempdir()).resolve().anchor)
 
 
+@cache
+def _scratch_folder() -> Path:
+    until_exit = ExitStack()
+    atexit.register(until_exit.close)
+    return until_exit.enter_context(working_folder(Path(tempfile.gettempdir()).resolve()))
+
+
 class ScratchFile:
     """A temporary file that is deleted with the last tensor that lives in it."""
 
     def __init__(self) -> None:
-        folder = Path(tempfile.mkdtemp(prefix="quantcli-")).resolve()
-        self.path = folder / "tensors"
-        weakref.finalize(self, shutil.rmtree, folder, ignore_errors=True)
+        with writing("a temporary file (TMPDIR chooses the folder)"):
+            self.path = _scratch_folder() / secrets.token_hex(8)
+        weakref.finalize(self, self.path.unlink, missing_ok=True)
         _scratch_files[self.path] = self
+
+    @contextmanager
+    def open(self) -> Iterator[BinaryIO]:
+        """The file, to append to."""
+        with (
+            writing(f"a temporary file in {tempfile.gettempdir()} (TMPDIR chooses the folder)"),
+            self.path.open("ab") as file,
+        ):
+            yield file
 
 
 _scratch_files: weakref.WeakValueDictionary[Path, ScratchFile] = weakref.WeakValueDictionary()
@@ -47,7 +72,7 @@ class StoredTensor(ir.ExternalTensor):
         self, path: Path, offset: int, dtype: ir.DataType, shape: Iterable[int], name: str = ""
     ) -> None:
         dims = ir.Shape(shape)
-        length = (int(np.prod(dims.numpy(), dtype=object)) * dtype.bitwidth + 7) // 8
+        length = (math.prod(dims.numpy()) * dtype.bitwidth + 7) // 8
         location = path.relative_to(path.anchor).as_posix()
         super().__init__(
             location, offset, length, dtype, shape=dims, name=name, base_dir=path.anchor
@@ -55,14 +80,13 @@ class StoredTensor(ir.ExternalTensor):
         self._keep_alive = _scratch_files.get(path)
 
     def numpy(self) -> Array:
-        shape, dtype = self.shape.numpy(), self.dtype.numpy()
-        if self.size == 0:
-            return np.empty(shape, dtype)
+        if self.nbytes < _MAPPED_FROM_BYTES:
+            raw = np.frombuffer(self.tobytes(), np.uint8)
+        else:
+            raw = np.asarray(np.memmap(self.path, np.uint8, "r", self.offset or 0, self.nbytes))
         if self.dtype.bitwidth < 8:
-            packed = np.frombuffer(self.tobytes(), np.uint8)
-            return ir.PackedTensor(packed, self.dtype, shape=self.shape).numpy()
-        mapped = np.memmap(self.path, dtype, "r", self.offset or 0, (self.size,))
-        return np.asarray(mapped).reshape(shape)
+            return ir.PackedTensor(raw, self.dtype, shape=self.shape).numpy()
+        return raw.view(self.dtype.numpy()).reshape(self.shape.numpy())
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         return np.array(self.numpy(), dtype, copy=copy)
@@ -77,25 +101,52 @@ class StoredTensor(ir.ExternalTensor):
         """The raw bytes, a few megabytes at a time."""
         with Path(self.path).open("rb") as file:
             file.seek(self.offset or 0)
-            for start in range(0, self.nbytes, _CHUNK_BYTES):
-                yield file.read(min(_CHUNK_BYTES, self.nbytes - start))
+            for start in range(0, self.nbytes, CHUNK_BYTES):
+                wanted = min(CHUNK_BYTES, self.nbytes - start)
+                chunk = file.read(wanted)
+                if len(chunk) < wanted:
+                    raise ModelError(f"{self.path} changed while it was being read. Run again.")
+                yield chunk
 
 
 def store(chunks: Iterable[Array], dtype: ir.DataType, shape: Iterable[int]) -> StoredTensor:
     """Write one tensor to a scratch file, from consecutive pieces of it."""
     scratch = ScratchFile()
-    with scratch.path.open("wb") as file:
+    with scratch.open() as file:
         for chunk in chunks:
             file.write(np.ascontiguousarray(chunk).reshape(-1).view(np.uint8).data)
     return StoredTensor(scratch.path, 0, dtype, shape)
 
 
-def append_aligned(file: BinaryIO, tensor: ir.TensorProtocol) -> int:
-    """Write `tensor` at the next page boundary, where it can be mapped; return its offset."""
+def raw_chunks(tensor: ir.TensorProtocol) -> Iterable[bytes]:
+    """A tensor's bytes as ONNX stores them."""
+    return tensor.chunks() if isinstance(tensor, StoredTensor) else [tensor.tobytes()]
+
+
+def append_aligned(file: BinaryIO, chunks: Iterable[bytes]) -> int:
+    """Write at the next page boundary, from where a tensor can be mapped; return that offset."""
     file.write(bytes(-file.tell() % ALIGNMENT))
     offset = file.tell()
-    file.writelines(tensor.chunks() if isinstance(tensor, StoredTensor) else [tensor.tobytes()])
+    file.writelines(chunks)
     return offset
+
+
+def described_as(original: ir.TensorProtocol, tensor: ir.TensorProtocol) -> ir.TensorProtocol:
+    """`tensor`, given the name, description and metadata of `original`."""
+    tensor.name, tensor.doc_string = original.name, original.doc_string
+    tensor.metadata_props.update(original.metadata_props)
+    return tensor
+
+
+def in_memory(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
+    """The same tensor, tied to no file and to no parsed model."""
+    if tensor.dtype == ir.DataType.STRING:
+        strings = tensor.numpy().reshape(-1).tolist()
+        return described_as(tensor, ir.StringTensor(strings, shape=ir.Shape(tensor.shape.numpy())))
+    content = tensor.numpy()
+    if isinstance(tensor, StoredTensor):
+        content = content.copy()
+    return described_as(tensor, ir.Tensor(content, tensor.dtype))
 
 
 def initializers(model: ir.Model) -> Iterator[tuple[ir.Value, ir.TensorProtocol]]:
@@ -106,25 +157,29 @@ def initializers(model: ir.Model) -> Iterator[tuple[ir.Value, ir.TensorProtocol]
                 yield value, value.const_value
 
 
+def is_large(tensor: ir.TensorProtocol) -> bool:
+    """Whether `tensor` belongs in a file."""
+    return tensor.dtype != ir.DataType.STRING and tensor.nbytes >= STORED_FROM_BYTES
+
+
 def spill(model: ir.Model) -> None:
     """Move the large initializers that are still in memory to one scratch file."""
     anchor = root().anchor
     pending = [
-        (value, tensor)
+        value
         for value, tensor in initializers(model)
-        if tensor.dtype != ir.DataType.STRING
-        and tensor.nbytes >= STORED_FROM_BYTES
-        and not (isinstance(tensor, StoredTensor) and tensor.base_dir == anchor)
+        if is_large(tensor) and not (isinstance(tensor, StoredTensor) and tensor.base_dir == anchor)
     ]
     if not pending:
         return
     scratch = ScratchFile()
-    with scratch.path.open("wb") as file:
-        for value, tensor in pending:
-            offset = append_aligned(file, tensor)
-            value.const_value = StoredTensor(
-                scratch.path, offset, tensor.dtype, tensor.shape.numpy(), value.name or ""
-            )
+    with scratch.open() as file:
+        for value in pending:
+            tensor = value.const_value
+            assert tensor is not None
+            offset = append_aligned(file, raw_chunks(tensor))
+            stored = StoredTensor(scratch.path, offset, tensor.dtype, tensor.shape.numpy())
+            value.const_value = described_as(tensor, stored)
 
 
 def to_proto(model: ir.Model) -> onnx.ModelProto:
@@ -138,11 +193,10 @@ def from_proto(proto: onnx.ModelProto) -> ir.Model:
     model = ir.serde.deserialize_model(proto)
     for value, tensor in initializers(model):
         if isinstance(tensor, ir.ExternalTensor):
-            value.const_value = StoredTensor(
-                root() / tensor.location,
-                tensor.offset or 0,
-                tensor.dtype,
-                tensor.shape.numpy(),
-                value.name or "",
-            )
+            file = root() / tensor.location
+            stored = StoredTensor(file, tensor.offset or 0, tensor.dtype, tensor.shape.numpy())
+            value.const_value = described_as(tensor, stored)
+        elif tensor.metadata_props:
+            # onnx-ir would write each entry twice: once from the proto and once from its own copy.
+            value.const_value = in_memory(tensor)
     return model
