@@ -1,7 +1,62 @@
 """The `data` section."""
 
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, model_validator
+
 from quantcli.config.base import Section
+
+Size = Annotated[
+    tuple[Annotated[int, Field(ge=1, le=8192)], ...], Field(min_length=1, max_length=2)
+]
+PerChannel = Annotated[tuple[float, ...], Field(min_length=1, max_length=4)]
+Positive = Annotated[float, Field(gt=0)]
+
+
+class Image(Section):
+    """How a picture becomes an input: resize, crop, then (pixel * scale - mean) / std."""
+
+    preset: Literal["imagenet"] | None = None
+    """`imagenet`: shorter side to 256, centre crop of 224, ImageNet's mean and std."""
+    resize: Size | None = None
+    """The shorter side, or [height, width]. By default the model's size, if it has one."""
+    crop: Size | None = None
+    """A centre crop: one side of a square, or [height, width]."""
+    interpolation: Literal["nearest", "bilinear", "bicubic"] = "bilinear"
+    """The filter that resizes."""
+    scale: Positive | None = None
+    """The factor on pixels of 0 to 255. By default 1/255, or 1 for an integer input."""
+    mean: PerChannel | None = None
+    """One number, or one for each channel in the model's order."""
+    std: Annotated[tuple[Positive, ...], Field(min_length=1, max_length=4)] | None = None
+    """One number, or one for each channel in the model's order."""
+    channel_order: Literal["rgb", "bgr", "grey"] | None = None
+    """By default rgb, or grey for an input with one channel."""
+    layout: Literal["nchw", "nhwc"] | None = None
+    """By default read from the input's shape."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_preset(cls, given: Any) -> Any:
+        return {"preset": given} if isinstance(given, str) else given
+
+
+class Text(Section):
+    """How a line of text becomes token ids."""
+
+    tokenizer: Path | None = None
+    """A tokenizer.json. By default the one beside the text file."""
+    max_length: Annotated[int, Field(ge=1, le=1 << 20)] | None = None
+    """Tokens kept of a line. By default the model's fixed length, the tokenizer's own, or 512."""
 
 
 class Data(Section):
     """How files become model inputs."""
+
+    batch_size: Annotated[int, Field(ge=1, le=1 << 20)] | Literal["auto", "stored"] = "auto"
+    """Samples in one run of the model. `stored` feeds each file as it is."""
+    labels: Path | None = None
+    """A CSV of file names and classes. By default the labels.csv in the data's folder."""
+    image: Image = Image()
+    text: Text = Text()

@@ -1,22 +1,27 @@
 """The whole config."""
 
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import Field
+from pydantic import AfterValidator, Field, PrivateAttr, model_validator
 
-from quantcli.config.base import Section
+from quantcli.config.base import Misfit, Section
 from quantcli.config.calibration import Bits, LayerSettings, Methods, Observer, Override, Tune
 from quantcli.config.data import Data
 from quantcli.config.fusion import Fusion
 from quantcli.config.gates import Gates
+from quantcli.config.operators import BY_LOWER_CASE, OPERATORS, from_paddle, operator_name
+from quantcli.config.origin import Origin
+
+Operator = Annotated[str, AfterValidator(operator_name)]
 
 
 class Config(Section):
     """Every setting of every command."""
 
     version: Literal[1] = 1
-    quantize_op_types: tuple[str, ...] | None = None
+    quantize_op_types: Annotated[tuple[Operator, ...], Field(min_length=1)] | None = None
     bits: Bits = Bits()
     threshold: Annotated[float, Field(gt=0)] | None = None
     observer: Observer = Observer()
@@ -30,7 +35,7 @@ class Config(Section):
     effort: Literal["fast", "balanced"] = "balanced"
     target: Literal["ort-cpu", "ort-vnni", "symmetric"] = "ort-cpu"
     exclude: tuple[str, ...] = ()
-    operators: dict[str, LayerSettings] = Field(default_factory=dict)
+    operators: dict[Operator, LayerSettings] = Field(default_factory=dict)
     """Sections by operator type; in a file they stand at the top level."""
     overrides: tuple[Override, ...] = ()
     methods: Methods = Methods()
@@ -44,3 +49,25 @@ class Config(Section):
     seed: Annotated[int, Field(ge=0)] = 0
     threads: Annotated[int, Field(ge=0, le=1024)] = 0
     provider: str = "CPUExecutionProvider"
+
+    _origin: Origin = PrivateAttr(default=Origin())
+
+    @model_validator(mode="before")
+    @classmethod
+    def _gather_operator_sections(cls, given: Any) -> Any:
+        if not isinstance(given, Mapping):
+            return given
+        rest = {key: value for key, value in given.items() if str(key).lower() not in BY_LOWER_CASE}
+        sections: dict[str, Any] = {}
+        for key in (key for key in given if key not in rest):
+            name = operator_name(key)
+            if name in sections:
+                raise Misfit("repeated in other letter case. Keep one.", key)
+            sections[name] = from_paddle(name, {} if given[key] is None else given[key])
+        if sections and "operators" in rest:
+            raise Misfit("put every operator's section at the top level.", "operators")
+        return rest | {"operators": sections} if sections else rest
+
+    @classmethod
+    def known_keys(cls) -> list[str]:
+        return [*(key for key in cls.model_fields if key != "operators"), *OPERATORS]

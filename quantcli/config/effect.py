@@ -1,0 +1,162 @@
+"""Every key takes effect or is an error: the checks that span several keys, or the command."""
+
+from collections.abc import Iterator
+
+from quantcli.config.base import Section, merged
+from quantcli.config.calibration import Bits, LayerSettings, Observer
+from quantcli.config.operators import TABLE_KINDS, TABLES, WEIGHTED
+from quantcli.config.schema import Config
+from quantcli.config.yaml_file import Keys
+
+Faults = Iterator[tuple[Keys, str]]
+
+_RUNNING = {"version", "seed", "threads", "provider"}
+_MEASURING = _RUNNING | {"data", "max_samples", "gates"}
+_TABLE_KEYS = {"bits", "threshold", "codec", "block_size"}
+_SELECTING = {"quantize_op_types", "exclude", "operators", "overrides"}
+_ACTIVATION_KEYS = {"threshold", "observer", "activation_dtype"}
+
+KEYS_BY_COMMAND = {
+    "calibrate": set(Config.model_fields),
+    "quant-embedding": _MEASURING | _SELECTING | _TABLE_KEYS | {"target"},
+    "fuse": _MEASURING | {"fusion"},
+    "compare": _MEASURING,
+    "inspect": _RUNNING,
+}
+
+
+def check_consistent(config: Config) -> None:
+    """Refuse a key that the others make void, whatever the command."""
+    _raise_first(config, _observer_faults(config))
+    _raise_first(config, _section_faults(config))
+
+
+def check_command(config: Config, command: str) -> None:
+    """Refuse a key that `command` would ignore."""
+    _raise_first(config, _foreign_keys(config, command))
+    check_consistent(config)
+    if command == "quant-embedding":
+        _raise_first(config, _embedding_faults(config))
+    if command == "calibrate":
+        _raise_first(config, _calibration_faults(config))
+
+
+def _raise_first(config: Config, faults: Faults) -> None:
+    for keys, message in faults:
+        raise config._origin.error(keys, message)
+
+
+def _set_keys(section: Section) -> list[str]:
+    """In the schema's order, so that the first fault is always the same one."""
+    return [key for key in type(section).model_fields if key in section.model_fields_set]
+
+
+def _layers(config: Config) -> Iterator[tuple[Keys, Config | LayerSettings]]:
+    yield (), config
+    yield from (((name,), section) for name, section in config.operators.items())
+    yield from ((("overrides", i), override) for i, override in enumerate(config.overrides))
+
+
+def _sets_only(bits: Bits | None, side: str) -> bool:
+    """Whether `side` was set on its own, rather than by one number that stands for both."""
+    if bits is None or side not in bits.model_fields_set:
+        return False
+    return len(bits.model_fields_set) == 1 or bits.weights != bits.activations
+
+
+def _foreign_keys(config: Config, command: str) -> Faults:
+    for key in _set_keys(config):
+        if key not in KEYS_BY_COMMAND[command] and (key != "operators" or config.operators):
+            users = " and ".join(name for name, keys in KEYS_BY_COMMAND.items() if key in keys)
+            keys = (next(iter(config.operators)),) if key == "operators" else (key,)
+            yield keys, f"has no effect in {command}; it is for {users}. Remove it."
+
+
+def _observer_faults(config: Config) -> Faults:
+    for keys, layer in _layers(config):
+        if layer.observer is None:
+            continue
+        observer = merged(config, layer).observer
+        for option in _set_keys(layer.observer):
+            if option not in _options(observer):
+                owner = "percentile" if option == "percentile" else "pact"
+                yield (
+                    (*keys, "observer", option),
+                    f"has no effect with the observer {observer.name}. "
+                    f"Remove it, or set `name: {owner}`.",
+                )
+
+
+def _options(observer: Observer) -> set[str]:
+    if observer.name == "pact":
+        unused = set() if observer.quanter == "percentile" else {"percentile"}
+        return set(Observer.model_fields) - unused
+    return {"name", "percentile"} if observer.name == "percentile" else {"name"}
+
+
+def _is_selected(config: Config, operator: str) -> bool:
+    selected = config.quantize_op_types
+    if selected is None or operator in selected:
+        return True
+    if operator == "Gather":
+        return any(kind in selected for kind in TABLE_KINDS)
+    return operator in TABLE_KINDS and "Gather" in selected
+
+
+def _section_keys(operator: str) -> set[str]:
+    if operator in TABLES:
+        return _TABLE_KEYS
+    if operator in WEIGHTED:
+        return set(LayerSettings.model_fields) - {"codec"}
+    return _ACTIVATION_KEYS | {"bits"}
+
+
+def _section_faults(config: Config) -> Faults:
+    for name, section in config.operators.items():
+        if not _is_selected(config, name):
+            yield (name,), f"{name} is not in `quantize_op_types`. Add it, or remove this section."
+        for key in _set_keys(section):
+            if key not in _section_keys(name):
+                yield (name, key), f"has no effect on {name}. Remove it."
+        if name not in WEIGHTED:
+            side = "activations" if name in TABLES else "weights"
+            if _sets_only(section.bits, side):
+                yield (name, "bits", side), f"{name} has no {side} to quantize. Remove it."
+    for index, override in enumerate(config.overrides):
+        if override.model_fields_set == {"match"}:
+            yield ("overrides", index), "changes nothing. Add a setting, such as `bits: 16`."
+
+
+def _embedding_faults(config: Config) -> Faults:
+    not_a_table = f"quant-embedding compresses only {', '.join(TABLES)}. Use calibrate for {{}}."
+    for index, name in enumerate(config.quantize_op_types or ()):
+        if name not in TABLES:
+            yield ("quantize_op_types", index), not_a_table.format(name)
+    yield from (((op,), not_a_table.format(op)) for op in config.operators if op not in TABLES)
+    for keys, layer in _layers(config):
+        if _sets_only(layer.bits, "activations"):
+            yield (*keys, "bits", "activations"), "has no effect in quant-embedding. Remove it."
+        for key in _set_keys(layer) if keys else ():
+            if key not in _TABLE_KEYS | {"match"}:
+                yield (*keys, key), "has no effect in quant-embedding. Remove it."
+
+
+def _calibration_faults(config: Config) -> Faults:
+    if "time_limit" in config.tune.model_fields_set and not config.tune.enabled:
+        yield ("tune", "time_limit"), "has no effect without tuning. Add --tune, or remove it."
+    weights_only = all(
+        merged(config, layer).bits.activations == "float" for _, layer in _layers(config)
+    )
+    for keys, layer in _layers(config):
+        if layer.codec not in (None, "auto") and not _is_selected(config, "Gather"):
+            yield (
+                (*keys, "codec"),
+                "is for tables. Add Gather to `quantize_op_types`, or remove it.",
+            )
+        if config.target == "symmetric" and layer.activation_dtype == "uint8":
+            yield (*keys, "activation_dtype"), "the target symmetric has only int8. Change one."
+        if weights_only and not (keys and keys[0] in TABLES):
+            for key in _set_keys(layer):
+                changed = getattr(layer, key) != getattr(Config(), key, None)
+                if changed and key in _ACTIVATION_KEYS | {"activation_scales", "mode"}:
+                    yield (*keys, key), "has no effect when activations stay float. Remove it."

@@ -1,0 +1,212 @@
+"""How the arrays of a piece line up with a model's inputs, judged from shapes alone."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from quantcli.core.errors import DataError
+from quantcli.core.samples import Array, InputSpec
+from quantcli.core.spelling import did_you_mean
+from quantcli.data.convert import converted
+from quantcli.data.piece import LABEL_KEYS, Piece, Shape
+
+_BATCH_SYMBOL = re.compile(r"batch|^(n|b|bs|bsz)$", re.IGNORECASE)
+_LENGTH_SYMBOL = re.compile(r"seq|time|token|len|node|edge|frame|step|^t$", re.IGNORECASE)
+
+Kind = Literal["feed", "sample", "rows", "stack"]
+"""One run's arrays; one sample without its batch axis; samples along axis 0; runs along axis 0."""
+
+
+@dataclass(frozen=True, eq=False)
+class Fitted:
+    """A piece that suits the model. It has `count` rows, of `row_size` samples each."""
+
+    piece: Piece
+    inputs: Sequence[InputSpec]
+    kind: Kind
+    count: int = 1
+    row_size: int = 1
+    shared: frozenset[str] = frozenset()
+    """Inputs that go whole with every row, such as a scalar flag."""
+    fixed_batch: int | None = None
+    surely_batched: bool = False
+    """Whether the model or the reader says that axis 0 is a batch, rather than just allows it."""
+    label: str | None = None
+
+    def read(self, rows: Array) -> tuple[dict[str, Array], Array | None]:
+        """The feeds and the labels of some rows."""
+        names = [spec.name for spec in self.inputs if spec.name not in self.shared]
+        whole = self.kind in ("feed", "sample") or (
+            self.kind == "rows" and not self.piece.row_names and len(rows) == self.count
+        )
+        arrays = dict(
+            self.piece.read(names + [self.label] * bool(self.label), ... if whole else rows)
+        )  # type: ignore[operator]
+        labels = arrays.pop(self.label) if self.label else None
+        if self.kind == "sample":
+            arrays = {name: array[None] for name, array in arrays.items()}
+        elif self.kind == "stack":
+            arrays = {name: array[0, ...] for name, array in arrays.items()}
+        if self.shared:
+            arrays |= self.piece.read(list(self.shared), ...)
+        source = self.source(rows)
+        feeds = {spec.name: converted(arrays[spec.name], spec, source) for spec in self.inputs}
+        return feeds, None if labels is None else self._per_sample(labels, len(rows))
+
+    def source(self, rows: Array) -> str:
+        """Where some rows came from."""
+        first, more = int(rows[0]), f" and {len(rows) - 1} more" if len(rows) > 1 else ""
+        if self.piece.row_names:
+            return self.piece.row_names[first] + more
+        return self.piece.source + ("" if len(rows) == self.count else f" (sample {first}{more})")
+
+    def _per_sample(self, labels: Array, rows: int) -> Array:
+        size = rows * self.row_size
+        if labels.size == size:
+            return labels.reshape(size)
+        if self.kind == "stack" and self.row_size > 1:
+            return np.asarray(labels[0])
+        return labels if labels.shape[:1] == (size,) else labels[None]
+
+
+def fit(piece: Piece, inputs: Sequence[InputSpec], notes: list[str]) -> Fitted:
+    """Decide how `piece` feeds the model, or say what is wrong with it."""
+    fed = _fed_inputs(piece, inputs)
+    spare = [name for name in piece.shapes if all(name != spec.name for spec in inputs)]
+    label = next((name for name in spare if name.lower() in LABEL_KEYS), None)
+    notes += [
+        f"The array {name!r} in the data is not an input of the model, and was not used."
+        for name in spare
+        if name != label
+    ]
+    shapes = {spec.name: piece.shapes[spec.name] for spec in fed}
+    fitted = _line_up(piece, fed, shapes, label)
+    samples = fitted.count * fitted.row_size
+    if label and samples > 1 and piece.shapes[label][:1] not in ((samples,), (fitted.count,)):
+        raise DataError(
+            f"{piece.source}: {label!r} has shape {list(piece.shapes[label])}, but there are "
+            f"{samples} samples. Give one label for each."
+        )
+    if label and fitted.kind == "rows" and samples == 1 and not piece.shapes[label]:
+        return (
+            Fitted(piece, fed, "feed", label=label) if fitted.fixed_batch in (None, 1) else fitted
+        )
+    return fitted
+
+
+def _fed_inputs(piece: Piece, inputs: Sequence[InputSpec]) -> list[InputSpec]:
+    for spec in inputs:
+        if spec.name not in piece.shapes and not spec.optional:
+            held = ", ".join(map(repr, list(piece.shapes)[:10])) or "no arrays"
+            spare = set(piece.shapes) - {other.name for other in inputs}
+            raise DataError(
+                f"{piece.source} has nothing for the input {spec.name!r}; it holds {held}. "
+                f"Key each array by its input's name.{did_you_mean(spec.name, sorted(spare))}"
+            )
+    return [spec for spec in inputs if spec.name in piece.shapes]
+
+
+def _line_up(
+    piece: Piece, fed: list[InputSpec], shapes: Mapping[str, Shape], label: str | None
+) -> Fitted:
+    batched = _batched_inputs(fed, shapes)
+    shared = frozenset(shapes) - {spec.name for spec in batched}
+    others_fit = all(_fits(shapes[spec.name], spec) for spec in fed if spec.name in shared)
+    fixed = next((dim for spec in batched if isinstance(dim := _first(spec), int)), None)
+    named = any(_is_batch(_first(spec)) for spec in batched)
+    if batched and others_fit and all(_fits(shapes[s.name], s, skip=1) for s in batched):
+        counts = {spec.name: shapes[spec.name][0] for spec in batched}
+        sure = named or piece.row_names is not None
+        if len(set(counts.values())) == 1 and (sure or _may_be_batch(batched, shared, shapes)):
+            count = counts[batched[0].name]
+            return Fitted(piece, fed, "rows", count, 1, shared, fixed, sure, label)
+        _check_counts(piece, [spec for spec in batched if _is_batch(_first(spec))], counts)
+    if all(_fits(shapes[spec.name], spec) for spec in fed):
+        return Fitted(piece, fed, "feed", 1, _batch_size(fed, shapes), label=label)
+    if batched and others_fit and all(_fits((1, *shapes[s.name]), s, skip=1) for s in batched):
+        return Fitted(piece, fed, "sample", 1, 1, shared, fixed, True, label)
+    inner = {name: shape[1:] for name, shape in shapes.items()}
+    leading = {shape[:1] for shape in shapes.values()}
+    if len(leading) == 1 and () not in leading and all(_fits(inner[s.name], s) for s in fed):
+        count = leading.pop()[0]
+        one_each = piece.row_names or (label and piece.shapes[label] == (count,))
+        return Fitted(
+            piece, fed, "stack", count, 1 if one_each else _batch_size(fed, inner), label=label
+        )
+    raise _wrong_shape(piece, fed, shapes)
+
+
+def _first(spec: InputSpec) -> int | str | None:
+    return spec.shape[0] if spec.shape else None
+
+
+def _is_batch(dim: int | str | None) -> bool:
+    return isinstance(dim, str) and bool(_BATCH_SYMBOL.search(dim))
+
+
+def _batched_inputs(fed: list[InputSpec], shapes: Mapping[str, Shape]) -> list[InputSpec]:
+    """The inputs whose axis 0 would be the batch: those that say so, else the free, else all."""
+    if any(_is_batch(dim) for spec in fed for dim in (spec.shape or ())[1:]):
+        return []
+    arrays = [spec for spec in fed if (shapes[spec.name] if spec.shape is None else spec.shape)]
+    free = [spec for spec in arrays if not isinstance(_first(spec), int)]
+    if free:
+        return free
+    required = [spec for spec in arrays if not spec.optional]
+    return required if len({_first(spec) for spec in required} - {0}) == 1 else []
+
+
+def _may_be_batch(
+    batched: list[InputSpec], shared: frozenset[str], shapes: Mapping[str, Shape]
+) -> bool:
+    """Without a name to go by, axis 0 is taken for a batch only where nothing speaks against it."""
+    dims = [_first(spec) for spec in batched]
+    if any(isinstance(dim, str) and _LENGTH_SYMBOL.search(dim) for dim in dims):
+        return False
+    if all(len(shapes[spec.name]) == 1 for spec in batched):
+        return dims[0] == 1
+    return isinstance(dims[0], int) or not any(shapes[name] for name in shared)
+
+
+def _check_counts(piece: Piece, batched: list[InputSpec], counts: Mapping[str, int]) -> None:
+    for spec in batched[1:]:
+        first = batched[0]
+        if _first(spec) == _first(first) and counts[spec.name] != counts[first.name]:
+            raise DataError(
+                f"{piece.source}: input {first.name!r} has {counts[first.name]} samples, but "
+                f"{spec.name!r} has {counts[spec.name]}. Give each input the same number."
+            )
+
+
+def _fits(shape: Shape, spec: InputSpec, skip: int = 0) -> bool:
+    if spec.shape is None:
+        return True
+    pairs = list(zip(shape, spec.shape, strict=False))[skip:]
+    return len(shape) == len(spec.shape) and all(
+        size == dim for size, dim in pairs if isinstance(dim, int)
+    )
+
+
+def _batch_size(fed: list[InputSpec], shapes: Mapping[str, Shape]) -> int:
+    """The samples in a feed that is run as it is."""
+    for spec in fed:
+        for size, dim in zip(shapes[spec.name], spec.shape or (), strict=False):
+            if _is_batch(dim):
+                return max(size, 1)
+    return 1
+
+
+def _wrong_shape(piece: Piece, fed: list[InputSpec], shapes: Mapping[str, Shape]) -> DataError:
+    wrong = [spec for spec in fed if not _fits(shapes[spec.name], spec)]
+    spec = next((s for s in wrong if not _fits(shapes[s.name], s, skip=1)), wrong[0])
+    shape = shapes[spec.name]
+    wanted = ", ".join("?" if dim is None else str(dim) for dim in spec.shape or ())
+    swapped = len(shape) > 2 and _fits((shape[0], shape[-1], *shape[1:-1]), spec, skip=1)
+    remedy = "Move the channels from the last axis to axis 1." if swapped else "Reshape the data."
+    return DataError(
+        f"{piece.source}: input {spec.name!r} has shape {list(shape)}, but the model takes "
+        f"[{wanted}]. {remedy}"
+    )

@@ -1,0 +1,66 @@
+"""What a reader hands over: arrays whose shapes are known, and whose rows are read on demand."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from types import EllipsisType
+from typing import Protocol
+
+from quantcli.config.data import Data
+from quantcli.core.errors import DataError
+from quantcli.core.samples import Array, InputSpec
+
+Rows = Array | EllipsisType
+"""Indices along axis 0, or everything."""
+Shape = tuple[int, ...]
+
+LABEL_KEYS = ("label", "labels")
+
+
+class Column(Protocol):
+    """An array, in memory or on disk."""
+
+    @property
+    def shape(self) -> Shape: ...
+
+    def __getitem__(self, rows: Rows, /) -> Array: ...
+
+
+@dataclass(frozen=True, eq=False)
+class Piece:
+    """The named arrays of one file, or of one list of images or lines."""
+
+    source: str
+    shapes: Mapping[str, Shape]
+    read: Callable[[Sequence[str], Rows], Mapping[str, Array]]
+    row_names: Sequence[str] | None = None
+    """Given when axis 0 is known to run over samples: where each one came from."""
+    ragged: bool = False
+    """Whether rows differ in shape, so that by default they are run one at a time."""
+
+
+@dataclass(frozen=True)
+class Reading:
+    """What every reader is told, and the place for what it has to tell the user."""
+
+    inputs: Sequence[InputSpec]
+    settings: Data
+    max_samples: int | None = None
+    notes: list[str] = field(default_factory=list)
+
+    def sole_input(self, source: Path | str) -> InputSpec:
+        """The input that data without names is for."""
+        required = [spec for spec in self.inputs if not spec.optional] or self.inputs
+        if len(required) != 1:
+            names = ", ".join(repr(spec.name) for spec in required) or "none"
+            raise DataError(
+                f"{source} can feed a model with one input, but this one has {names}. "
+                "Use .npz files keyed by input name."
+            )
+        return required[0]
+
+
+def array_piece(source: str, columns: Mapping[str, Column]) -> Piece:
+    """A piece made of arrays."""
+    shapes = {name: column.shape for name, column in columns.items()}
+    return Piece(source, shapes, lambda names, rows: {name: columns[name][rows] for name in names})
