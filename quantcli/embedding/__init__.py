@@ -1,1 +1,1 @@
-"""Finding and compressing embedding tables."""
+"""Finding embedding tables, and storing them as codes that are decoded after each lookup."""

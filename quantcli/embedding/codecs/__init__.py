@@ -1,0 +1,53 @@
+"""The codecs. Each offers the codings it can fit to a table, and the most accurate one is used."""
+
+from collections.abc import Callable, Iterable
+
+import numpy as np
+
+from quantcli.embedding.codecs import abs_max, block, codebook, log, row
+from quantcli.embedding.codecs.scaled import within_budget
+from quantcli.embedding.coding import Coding
+from quantcli.embedding.survey import Survey
+
+CODECS: dict[str, Callable[[Survey], Iterable[Coding]]] = {
+    "row": row.fit,
+    "block": block.fit,
+    "codebook": codebook.fit,
+    "abs_max": abs_max.fit,
+    "log": log.fit,
+}
+# Each step that a decoder has to take costs lookup time, so it has to gain this much.
+_WORTH_A_STEP_DB = 0.25
+
+
+def choose(codec: str, table: Survey) -> Coding:
+    """The most accurate coding of the named codec, or for `auto` of all that keep to the budget."""
+    names = _contenders(table) if codec == "auto" else [codec]
+    offered = [coding for name in names for coding in CODECS[name](table)]
+    if table.tied:
+        # Hidden states have huge channels where the table's columns barely vary. Table error
+        # does not show that those columns need finer steps, but the head's output does.
+        offered = [c for c in offered if c.suits_integer_head] or offered
+        offered = [c for c in offered if c.centre is not None] or offered
+    # A table too narrow or too small for the budget still gets a scale for each row.
+    allowed = offered[:1] + [coding for coding in offered[1:] if within_budget(coding, table)]
+    return min(allowed, key=lambda c: _error_db(c, table) + _WORTH_A_STEP_DB * c.steps)
+
+
+def _contenders(table: Survey) -> list[str]:
+    if table.block_size is not None:
+        return ["block", "codebook"] if table.thorough else ["block"]
+    if not table.thorough:
+        return ["row"] if table.bits == 8 else ["row", "block"]
+    return list(CODECS)
+
+
+def _error_db(coding: Coding, table: Survey) -> float:
+    """Pooled relative error plus the mean of each row's, so that quiet rows count too."""
+    want = table.sample.astype(np.float64)
+    noise = np.square(coding.decode(coding.encode(table.sample)) - want).sum(axis=1)
+    signal = np.square(want).sum(axis=1)
+    if not (live := signal > 0).any():
+        return 0.0
+    error = noise.sum() / signal.sum() + np.mean(noise[live] / signal[live])
+    return float(10 * np.log10(error + 1e-20))

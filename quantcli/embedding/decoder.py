@@ -1,0 +1,121 @@
+"""The standard operators that look codes up and decode only what was looked up."""
+
+import numpy as np
+import onnx_ir as ir
+
+from quantcli.core.samples import Array
+from quantcli.embedding.stored import Stored, row_layout, tensor_of
+from quantcli.embedding.table import Reader
+from quantcli.embedding.writer import Writer, ints
+
+_FLOAT = ir.DataType.FLOAT
+Shape = tuple[int, ...]
+
+
+def decode_lookup(write: Writer, stored: Stored, lookup: Reader, mask: Array | None) -> ir.Value:
+    """What the Gather `lookup` gives, computed from the codes."""
+    table, ids = stored.table, lookup.node.inputs[1]
+    assert ids is not None
+    if table.flat:
+        values = _pool_values(write, stored, ids)
+    else:
+        values = decode_rows(write, stored, ids)
+    if mask is not None:
+        factors = mask if table.flat else mask[:, None]
+        values = write.op("Mul", values, write.op("Gather", factors, ids))
+    row_axes = [axis for axis in range(len(table.shape)) if axis != table.axis]
+    row_shape = tuple(table.shape[axis] for axis in row_axes)
+    values = _reshape(write, values, ids, () if table.flat else (table.width,), row_shape)
+    if list(lookup.order) != [table.axis, *row_axes]:
+        values = write.op("Transpose", values, perm=_output_order(lookup, ids, row_axes))
+    return write.cast(values, _FLOAT, lookup.dtype)
+
+
+def decode_rows(write: Writer, stored: Stored, ids: ir.Value | None) -> ir.Value:
+    """Float32 rows [*ids, width]; the whole table if `ids` is None."""
+
+    def picked(part: ir.Value) -> ir.Value:
+        rows = part if ids is None else write.op("Gather", part, ids)
+        return write.cast(rows, tensor_of(part).dtype, _FLOAT)
+
+    coding = stored.coding
+    layout = row_layout(coding)
+    values, dtype = row_levels(write, stored, ids)
+    values = write.cast(values, dtype, _FLOAT)
+    if stored.scales is not None:
+        values = write.op("Mul", values, picked(stored.scales))
+    values = trimmed(write, stored, values, ids, layout)
+    if stored.gain is not None:
+        values = write.op("Mul", values, stored.gain)
+    if stored.shares is not None:
+        values = write.op("Add", values, write.op("Mul", picked(stored.shares), stored.centre))
+    return values
+
+
+def row_levels(write: Writer, stored: Stored, ids: ir.Value | None) -> tuple[ir.Value, ir.DataType]:
+    """The unscaled levels of the rows, in `row_layout`, and their type."""
+    # This Gather has the table's own height, so an id out of range fails as it did before.
+    codes = stored.codes if ids is None else write.op("Gather", stored.codes, ids)
+    if stored.levels is None:
+        return codes, ir.DataType.INT8
+    values = write.op("Gather", stored.levels, write.op("Cast", codes, to=int(ir.DataType.INT32)))
+    if stored.coding.bits == 4:
+        *blocks, block = layout = row_layout(stored.coding)
+        values = _reshape(write, values, ids, (*blocks, block // 2, 2), layout)
+    return values, tensor_of(stored.levels).dtype
+
+
+def trimmed(
+    write: Writer, stored: Stored, values: ir.Value, ids: ir.Value | None, layout: Shape
+) -> ir.Value:
+    """Rows in `layout` as plain rows, without what filled up their last block."""
+    padded, width = int(np.prod(layout)), stored.coding.width
+    values = _reshape(write, values, ids, layout, (padded,))
+    if padded == width:
+        return values
+    return write.op("Slice", values, ints([0]), ints([width]), ints([-1]))
+
+
+def _pool_values(write: Writer, stored: Stored, ids: ir.Value) -> ir.Value:
+    """Single values [*ids] of a flat table, each under the scale of its block."""
+    size = stored.table.size
+    ids = write.op("Cast", ids, to=int(ir.DataType.INT64))
+    position = write.op("Mod", ids, ints(size))  # negative ids count from the end
+    if stored.coding.bits == 8:
+        values, dtype = row_levels(write, stored, ids)
+    else:
+        assert stored.levels is not None
+        inside = write.op(
+            "And", write.op("Less", ids, ints(size)), write.op("Greater", ids, ints(-size - 1))
+        )
+        # An id out of range is passed on unchanged, for the Gather to refuse.
+        index = write.op("Where", inside, write.op("Div", position, ints(2)), ids)
+        byte = write.op("Cast", write.op("Gather", stored.codes, index), to=int(ir.DataType.INT64))
+        entry = write.op("Add", write.op("Mul", byte, ints(2)), write.op("Mod", position, ints(2)))
+        values, dtype = write.op("Gather", stored.levels, entry), tensor_of(stored.levels).dtype
+    values = write.cast(values, dtype, _FLOAT)
+    if stored.scales is not None:
+        block = write.op("Div", position, ints(stored.table.width))
+        scales = write.op("Gather", stored.scales, block)
+        values = write.op("Mul", values, write.cast(scales, tensor_of(stored.scales).dtype, _FLOAT))
+    return values if stored.gain is None else write.op("Mul", values, stored.gain)
+
+
+def _reshape(write: Writer, x: ir.Value, ids: ir.Value | None, old: Shape, new: Shape) -> ir.Value:
+    """From [*ids, *old] to [*ids, *new]. A 0 in Reshape's operand keeps that dimension."""
+    if old == new:
+        return x
+    if ids is None:
+        return write.op("Reshape", x, ints([0, *new]))
+    # Exporters get the declared shapes inside loops wrong, and a Gather never minded.
+    if ids.shape is not None and ids.graph is write.editor.model.graph:
+        return write.op("Reshape", x, ints([0] * len(ids.shape) + list(new)))
+    return write.op("Reshape", x, write.op("Concat", write.op("Shape", ids), ints(new), axis=0))
+
+
+def _output_order(lookup: Reader, ids: ir.Value, row_axes: list[int]) -> list[int]:
+    """The permutation from [*ids, *row] to Gather's result, which has the ids at its axis."""
+    assert ids.shape is not None
+    rank = len(ids.shape)
+    order = [[rank + row_axes.index(a)] if a in row_axes else range(rank) for a in lookup.order]
+    return [axis for axes in order for axis in axes]

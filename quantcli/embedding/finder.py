@@ -1,0 +1,179 @@
+"""Which constants are embedding tables, and why the other looked-up constants are not."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import onnx_ir as ir
+
+from quantcli.config.matching import matches, settings_for
+from quantcli.config.schema import Config
+from quantcli.core.samples import Array
+from quantcli.embedding import readers as read
+from quantcli.embedding.record import Kind, Skipped
+from quantcli.embedding.table import Reader, Table
+from quantcli.embedding.writer import is_decoder
+from quantcli.graph.edit import attribute, is_constant, is_op
+
+# Below these a decoder outweighs the saving, and the constant is more likely a schedule or a
+# handful of type vectors than something learned for each token.
+MIN_VALUES, MIN_ROWS, MIN_POOL_VALUES = 512, 8, 2048
+_GATHERS = ("Gather", "GatherND", "GatherElements")
+
+
+@dataclass(frozen=True)
+class _Candidate:
+    root: ir.Value
+    tensor: ir.TensorProtocol
+    lookups: list[Reader]
+    products: list[Reader]
+    others: list[Reader]
+    exposed: bool
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(self.tensor.shape.numpy())
+
+    @property
+    def axis(self) -> int:
+        return read.gathered_axis(self.lookups[0])
+
+    @property
+    def flat(self) -> bool:
+        return math.prod(self.shape) == self.shape[self.axis]
+
+    @property
+    def kinds(self) -> list[Kind]:
+        return list(dict.fromkeys(read.kind_of(lookup, self.flat) for lookup in self.lookups))
+
+    @property
+    def names(self) -> list[str]:
+        nodes = [lookup.node.name for lookup in self.lookups]
+        return [name for name in (self.root.name, *nodes) if name]
+
+
+def find_tables(model: ir.Model, config: Config) -> tuple[list[Table], list[Skipped]]:
+    """The tables to compress under `config`, and the looked-up float constants to leave."""
+    tables, skipped = [], []
+    for candidate in _candidates(model):
+        found = (
+            _unfit(candidate) or _unwanted(candidate, config) or _table(model, candidate, config)
+        )
+        if isinstance(found, Table):
+            tables.append(found)
+        else:
+            name = candidate.root.name or ""
+            skipped.append(Skipped(name=name, shape=candidate.shape, reason=found))
+    return tables, skipped
+
+
+def table_names(model: ir.Model) -> list[str]:
+    """The names that `exclude` and overrides can pick a table by: its own and its lookups'."""
+    return [name for candidate in _candidates(model) for name in candidate.names]
+
+
+def decoder_nodes(model: ir.Model) -> set[ir.Node]:
+    """The nodes that decode compressed tables, or multiply by them."""
+    return {node for node in model.graph.all_nodes() if is_decoder(node)}
+
+
+def _candidates(model: ir.Model) -> Iterator[_Candidate]:
+    gathers = (n for n in model.graph.all_nodes() if is_op(n, *_GATHERS) and not is_decoder(n))
+    for root in dict.fromkeys(read.origin(node.inputs[0]) for node in gathers):
+        if root is None or root.const_value is None or root.const_value.dtype not in read.FLOATS:
+            continue
+        found, exposed = read.readers(root)
+        lookups = [r for r in found if is_op(r.node, "Gather") and r.index == 0]
+        products = [r for r in found if read.is_product(r)]
+        others = [r for r in found if r not in lookups and r not in products]
+        yield _Candidate(root, root.const_value, lookups, products, others, exposed)
+
+
+def _unfit(candidate: _Candidate) -> str | None:
+    """Why this constant cannot be treated as a table."""
+    size = math.prod(candidate.shape)
+    if size < MIN_VALUES:
+        return f"too small to be a table: {size} values"
+    if candidate.root.is_graph_input():
+        return "callers can feed it as an input"
+    if candidate.exposed:
+        return "it is also an output"
+    if candidate.others:
+        node = candidate.others[0].node
+        return f"{node.op_type} {node.name!r} needs it whole"
+    if len({read.gathered_axis(lookup) for lookup in candidate.lookups}) > 1:
+        return "it is looked up along more than one axis"
+    if candidate.flat and (size < MIN_POOL_VALUES or candidate.products):
+        return f"a list of {size} numbers rather than a pool"
+    if candidate.shape[candidate.axis] < MIN_ROWS:
+        return f"too small to be a table: {candidate.shape[candidate.axis]} rows"
+    return _unfit_lookups(candidate.lookups)
+
+
+def _unfit_lookups(lookups: list[Reader]) -> str | None:
+    if all(is_constant(lookup.node.inputs[1]) for lookup in lookups):
+        return "it is only sliced at fixed positions"
+    for lookup in lookups:
+        ids = lookup.node.inputs[1]
+        axis = read.gathered_axis(lookup)
+        inner = list(lookup.order) != [axis, *sorted(set(lookup.order) - {axis})]
+        if inner and (ids is None or ids.shape is None):
+            return "it is read along an inner axis by ids of unknown rank"
+        for node in lookup.node.outputs[0].consumers():
+            if is_op(node, "Cast") and attribute(node, "to") not in read.FLOATS:
+                return "its values are used as integers"
+    return None
+
+
+def _unwanted(candidate: _Candidate, config: Config) -> str | None:
+    """Why the config leaves this table alone."""
+    op_types = ["Gather", *candidate.kinds]
+    if config.quantize_op_types is not None and not set(op_types) & set(config.quantize_op_types):
+        return f"quantize_op_types has neither Gather nor {op_types[1]}"
+    for pattern in config.exclude:
+        if any(matches(pattern, name) for name in candidate.names):
+            return f"excluded by {pattern!r}"
+    if settings_for(config, candidate.names, op_types).bits.weights == 16:
+        return "set to 16 bits; tables are compressed to 8 or 4"
+    return None
+
+
+def _table(model: ir.Model, candidate: _Candidate, config: Config) -> Table | str:
+    copies = list(read.tied_copies(model, candidate.root))
+    tied = candidate.products + [reader for _, found in copies for reader in found]
+    masks = _masks(candidate, tied)
+    if isinstance(masks, str):
+        return masks
+    stored = [candidate.root, *(value for value, _ in copies)]
+    return Table(
+        name=candidate.root.name or "",
+        tensor=candidate.tensor,
+        axis=candidate.axis,
+        kind=candidate.kinds[0],
+        settings=settings_for(config, candidate.names, ["Gather", *candidate.kinds[::-1]]),
+        lookups=tuple(candidate.lookups),
+        tied=tuple(tied),
+        mask=masks[0],
+        lookup_masks=masks[1],
+        stored_bytes=sum(v.const_value.nbytes for v in stored if v.const_value is not None),
+    )
+
+
+def _masks(
+    candidate: _Candidate, tied: list[Reader]
+) -> tuple[Array | None, tuple[Array | None, ...]] | str:
+    """The row factors that all readers share, and those left for each lookup to apply."""
+    everyone, nothing = candidate.lookups + tied, (None,) * len(candidate.lookups)
+    if not any(reader.masks for reader in everyone):
+        return None, nothing
+    found = [read.row_factors(reader, candidate.shape, candidate.axis) for reader in everyone]
+    factors = [rows for rows in found if rows is not None]
+    if len(factors) < len(found):
+        return "it is multiplied by a constant that is not a row mask"
+    if all(np.array_equal(rows, factors[0]) for rows in factors):
+        return factors[0], nothing
+    if any(reader.masks for reader in tied):
+        return "its head and its lookups mask it differently"
+    pairs = zip(candidate.lookups, factors, strict=False)
+    return None, tuple(rows if lookup.masks else None for lookup, rows in pairs)

@@ -1,0 +1,101 @@
+"""An output layer that multiplies by a compressed table, without a second copy in the file.
+
+Hidden states have channels hundreds of times larger than the rest, which one 8-bit code cannot
+span. So each value becomes two 7-bit codes, x = step * (coarse + fine / 126), and both go through
+one MatMulInteger. Seven bits also keep two adjacent products within an int16, 2 * 127 * 128, so the
+result is exact on processors without VNNI.
+"""
+
+import numpy as np
+import onnx_ir as ir
+
+from quantcli.core.arithmetic import SMALLEST_SCALE, Grid
+from quantcli.embedding.decoder import decode_rows, row_levels, trimmed
+from quantcli.embedding.record import HeadRecord
+from quantcli.embedding.stored import Stored, row_layout, tensor_of
+from quantcli.embedding.table import Reader
+from quantcli.embedding.writer import Writer, floats, ints
+from quantcli.graph.edit import attribute, is_op, operand
+
+_FLOAT = ir.DataType.FLOAT
+_TOP, _ZERO, _FINE = 63, 64, 126
+
+
+def rewrite_head(write: Writer, stored: Stored, head: Reader, grid: Grid | None) -> HeadRecord:
+    """Make `head` read the codes. `grid` fixes its input's range; otherwise each token sets it."""
+    name = head.node.name or ""
+    if reason := _needs_float(stored, head):
+        _float_head(write, stored, head)
+        return HeadRecord(name=name, form="float", reason=reason)
+    x = head.node.inputs[0]
+    assert x is not None
+    y = _integer_product(write, stored, write.cast(x, head.dtype, _FLOAT), grid)
+    if (alpha := attribute(head.node, "alpha", 1.0)) != 1:
+        y = write.op("Mul", y, floats(alpha))
+    if (bias := operand(head.node, 2)) is not None:
+        bias = write.cast(bias, head.dtype, _FLOAT)
+        beta = attribute(head.node, "beta", 1.0)
+        y = write.op("Add", y, bias if beta == 1 else write.op("Mul", bias, floats(beta)))
+    write.replace_anchor(write.cast(y, _FLOAT, head.dtype))
+    return HeadRecord(name=name, form="integer" if grid is None else "static_integer")
+
+
+def _needs_float(stored: Stored, head: Reader) -> str | None:
+    node = head.node
+    outputs = head.order[0 if is_op(node, "Gemm") and attribute(node, "transB", 0) else 1]
+    if head.index != 1 or outputs != stored.table.axis or attribute(node, "transA", 0):
+        return "it is not an input times the table's rows"
+    if not stored.coding.suits_integer_head:
+        return f"codec {stored.coding.codec} has no integer product at these settings"
+    return None
+
+
+def _float_head(write: Writer, stored: Stored, head: Reader) -> None:
+    weight = decode_rows(write, stored, None)
+    if head.order[0] != stored.table.axis:
+        weight = write.op("Transpose", weight, perm=[1, 0])
+    head.node.replace_input_with(head.index, write.cast(weight, _FLOAT, head.dtype))
+    attributes = {name: found.value for name, found in head.node.attributes.items()}
+    write.replace_anchor(write.op(head.node.op_type, *head.node.inputs, **attributes))
+
+
+def _integer_product(write: Writer, stored: Stored, x: ir.Value, grid: Grid | None) -> ir.Value:
+    """x @ table.T. The runtime unpacks and transposes the codes once, when it loads the model."""
+
+    def across(part: ir.Value) -> ir.Value:
+        return write.op("Reshape", write.cast(part, tensor_of(part).dtype, _FLOAT), ints([-1]))
+
+    levels, dtype = row_levels(write, stored, None)
+    levels = trimmed(write, stored, levels, None, row_layout(stored.coding))
+    weight = write.op("Transpose", write.cast(levels, dtype, ir.DataType.INT8), perm=[1, 0])
+    scaled = x if stored.gain is None else write.op("Mul", x, stored.gain)
+    codes, step = _two_codes(write, stored, write.along("Unsqueeze", scaled, -2), grid)
+    sums = write.op("MatMulInteger", codes, weight, np.array(_ZERO, np.uint8))
+    # [..., 1, 2] @ [..., 2, rows] weighs and adds the two terms in one pass over the output.
+    steps = write.op("Mul", step, floats([[1, 1 / _FINE]]))
+    y = write.op("MatMul", steps, write.op("Cast", sums, to=int(_FLOAT)))
+    y = write.along("Squeeze", y, -2)
+    if stored.scales is not None:
+        y = write.op("Mul", y, across(stored.scales))
+    if stored.shares is not None:
+        common = write.along("ReduceSum", write.op("Mul", x, stored.centre), -1)
+        y = write.op("Add", y, write.op("Mul", common, across(stored.shares)))
+    return y
+
+
+def _two_codes(
+    write: Writer, stored: Stored, x: ir.Value, grid: Grid | None
+) -> tuple[ir.Value, ir.Value]:
+    """uint8 codes [..., 2, width] of x [..., 1, width], and the coarse step."""
+    if grid is None:
+        reach = write.along("ReduceMax", write.op("Abs", x), -1)
+        step = write.op("Div", write.op("Max", reach, floats(SMALLEST_SCALE)), floats(_TOP))
+    else:
+        gain = 1.0 if stored.coding.gain is None else float(stored.coding.gain.max())
+        fixed = max(-grid.low, grid.high, SMALLEST_SCALE) * gain / _TOP
+        step = write.editor.constant(floats(fixed), f"{write.anchor.name}_step")
+    units = write.op("Clip", write.op("Div", x, step), floats(-_TOP), floats(_TOP))
+    coarse = write.op("Round", units)
+    fine = write.op("Round", write.op("Mul", write.op("Sub", units, coarse), floats(_FINE)))
+    both = write.op("Add", write.op("Concat", coarse, fine, axis=-2), floats(_ZERO))
+    return write.op("Cast", both, to=int(ir.DataType.UINT8)), step

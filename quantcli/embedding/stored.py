@@ -1,0 +1,99 @@
+"""Encoding a table, a chunk at a time, into the constants that its decoders read."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import onnx_ir as ir
+
+from quantcli.core.progress import step
+from quantcli.core.samples import Array
+from quantcli.embedding.coding import Coding
+from quantcli.embedding.quality import Tally
+from quantcli.embedding.table import Table
+from quantcli.graph import storage
+from quantcli.graph.edit import Editor
+
+
+@dataclass(frozen=True, eq=False)
+class Stored:
+    """The parts of `coding`, as initializers. Those with rows are shaped to broadcast."""
+
+    table: Table
+    coding: Coding
+    codes: ir.Value
+    levels: ir.Value | None
+    scales: ir.Value | None
+    gain: ir.Value | None
+    shares: ir.Value | None
+    centre: ir.Value | None
+
+    @property
+    def stored_bytes(self) -> int:
+        parts = (self.codes, self.levels, self.scales, self.gain, self.shares, self.centre)
+        return sum(tensor_of(part).nbytes for part in parts if part is not None)
+
+
+def tensor_of(part: ir.Value) -> ir.TensorProtocol:
+    """The content of one part."""
+    assert part.const_value is not None
+    return part.const_value
+
+
+def row_layout(coding: Coding) -> tuple[int, ...]:
+    """The shape of a row once its bytes are turned into levels."""
+    blocks = (coding.blocks,) if coding.blocks > 1 else ()
+    return (*blocks, coding.stored_block)
+
+
+def store_table(editor: Editor, table: Table, coding: Coding) -> tuple[Stored, Tally]:
+    """Encode `table` into new initializers, and measure the error on the way."""
+    tally = Tally(coding.threshold)
+    scale_type = coding.scale_type
+    scales = None if scale_type is None else np.empty((table.height, coding.blocks), scale_type)
+    shares = None if coding.centre is None else np.empty((table.height, 1), np.float16)
+    *blocks, block = row_layout(coding)
+    per_byte = 8 // coding.bits
+    shape = (
+        [-(-table.size // per_byte)] if table.flat else [table.height, *blocks, block // per_byte]
+    )
+    codes: ir.TensorProtocol = storage.store(
+        _encode(table, coding, tally, scales, shares),
+        ir.DataType.INT8 if coding.bits == 8 else ir.DataType.UINT8,
+        shape,
+    )
+    if codes.nbytes < storage.STORED_FROM_BYTES:
+        codes = ir.tensor(codes.numpy().copy())
+    levels = coding.byte_levels()
+    if scales is not None:
+        scales = scales.reshape(-1) if table.flat else scales.reshape(table.height, *blocks, 1)
+    if levels is not None and table.flat:
+        levels = levels.reshape(-1)
+    parts = {"levels": levels, "scales": scales, "gain": coding.gain}
+    parts |= {"shares": shares, "centre": coding.centre}
+    values = {
+        name: None if part is None else editor.constant(part, f"{table.name}_{name}")
+        for name, part in parts.items()
+    }
+    return Stored(table, coding, editor.constant(codes, f"{table.name}_codes"), **values), tally
+
+
+def _encode(
+    table: Table, coding: Coding, tally: Tally, scales: Array | None, shares: Array | None
+) -> Iterator[Array]:
+    """Yield the packed codes, while filling in the other arguments."""
+    with step(f"Compressing {table.name}", table.height) as advance:
+        for rows in table.chunks():
+            encoded, start = coding.encode(rows), tally.rows
+            if scales is not None:
+                scales[start : start + len(rows)] = encoded.scales
+            if shares is not None:
+                shares[start : start + len(rows), 0] = encoded.shares
+            decoded, packed = coding.decode(encoded), coding.pack(encoded.codes)
+            if table.flat:  # the filling of the last block is neither stored nor judged
+                left = table.size - start * table.width
+                decoded.flat[left:] = 0
+                packed = packed.reshape(-1)[: -(-left * coding.bits // 8)]
+            tally.add(rows, decoded)
+            yield packed
+            advance(len(rows))
