@@ -10,9 +10,9 @@ from quantcli.core.errors import ModelError
 from quantcli.fusion.record import FusionRecord, NearMatch, RuleCount
 from quantcli.fusion.rewriter import Rewriter
 from quantcli.fusion.rule import Declined, Edit, Rule, Stage
-from quantcli.fusion.rules import CONSTANT_FOLDING, selected
+from quantcli.fusion.rules import selected
 from quantcli.graph.edit import is_op, opset
-from quantcli.graph.fold import fold_constants
+from quantcli.graph.fold import is_protected
 from quantcli.graph.opset import raise_opset
 from quantcli.graph.shapes import infer_shapes
 
@@ -68,11 +68,10 @@ class _Run:
         rules = [rule for rule in self.rules if rule.stage == stage]
         while rules:
             before = self.counts.total()
-            if CONSTANT_FOLDING in rules and (folded := fold_constants(self.model)):
-                self.counts[CONSTANT_FOLDING.name] += folded
-                self.rewriter = Rewriter(self.model)
             for node in list(self.model.graph.all_nodes()):
                 self._try(node, rules)
+            for rule in rules:
+                self.counts[rule.name] += rule.sweep(self.rewriter)
             if self._wanted:
                 self._raise_opset()
             elif self.counts.total() == before:
@@ -82,7 +81,7 @@ class _Run:
         for rule in rules:
             if node.graph is None or node.domain != "":
                 return
-            if node.op_type not in rule.anchors and "*" not in rule.anchors:
+            if node.op_type not in rule.anchors or is_protected(node):
                 continue
             try:
                 edit = rule.match(node)

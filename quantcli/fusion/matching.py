@@ -7,8 +7,9 @@ import onnx_ir as ir
 
 from quantcli.core.samples import Array
 from quantcli.fusion.rule import Declined, Edit
-from quantcli.graph.edit import attribute, constant, is_constant, is_op, operand
-from quantcli.graph.shapes import dimensions, rank
+from quantcli.graph.edit import is_constant, is_op
+from quantcli.graph.fold import is_protected
+from quantcli.graph.symbols import dimensions, rank
 
 FLOATS = (ir.DataType.FLOAT, ir.DataType.FLOAT16, ir.DataType.DOUBLE)
 
@@ -16,7 +17,7 @@ FLOATS = (ir.DataType.FLOAT, ir.DataType.FLOAT16, ir.DataType.DOUBLE)
 def made_by(value: ir.Value | None, *op_types: str) -> ir.Node | None:
     """The producer of `value`, if it is one of these operators."""
     node = None if value is None else value.producer()
-    return node if node is not None and is_op(node, *op_types) else None
+    return node if node is not None and is_op(node, *op_types) and not is_protected(node) else None
 
 
 def require_private(inner: Sequence[ir.Node], last: ir.Node) -> None:
@@ -68,12 +69,6 @@ def scalar(value: ir.Value | None, beside: ir.Value | None = None) -> float | No
     if tensor.size != 1 or len(tensor.shape) > (1 if beside is None else rank(beside) or 0):
         return None
     return float(tensor.numpy().reshape(()))
-
-
-def integers(node: ir.Node, index: int, name: str) -> list[int] | None:
-    """A list that older opsets give as an attribute and newer ones as a constant input."""
-    content = attribute(node, name) if name in node.attributes else constant(operand(node, index))
-    return None if content is None else [int(item) for item in np.ravel(content)]
 
 
 def fits_within(array: Array, value: ir.Value | None) -> bool:

@@ -48,6 +48,11 @@ class Rewriter(Editor):
             old.replace_all_uses_with(new)
         self.prune(old.producer())
 
+    def fix(self, value: ir.Value, content: Array) -> None:
+        """Replace a computed value by a constant of the same name."""
+        self.take_over(value, self.constant(content, "fixed"))
+        self.prune(value.producer())
+
     def absorb(self, node: ir.Node, follower: ir.Node) -> None:
         """Drop `follower`, whose work `node` now does."""
         self.take_over(follower.outputs[0], node.outputs[0])

@@ -34,10 +34,14 @@ class Edit:
 
 @dataclass(frozen=True)
 class Rule:
-    """`match` is tried on each node whose type is among `anchors`, and changes nothing."""
+    """`match` is tried on each node whose type is among `anchors`, and changes nothing.
+
+    A rule that needs the whole model at once has a `sweep` instead, which counts its own edits.
+    """
 
     name: str
     summary: str
     stage: Stage
-    anchors: tuple[str, ...]
-    match: Callable[[ir.Node], Edit | None]
+    anchors: tuple[str, ...] = ()
+    match: Callable[[ir.Node], Edit | None] = lambda _: None
+    sweep: Callable[[Rewriter], int] = lambda _: 0

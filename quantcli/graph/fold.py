@@ -11,12 +11,14 @@ from quantcli.core.samples import Array, Batch
 from quantcli.graph import storage
 from quantcli.graph.edit import Editor, is_constant, is_op, opset, remove_unused, subgraphs
 from quantcli.graph.session import Runtime, Session
+from quantcli.graph.shapes import infer_node
 
-RANDOM_OPS = frozenset(
-    {"Bernoulli", "Dropout", "Multinomial"}
+# Random operators differ from run to run, and the others mark how a model is quantized.
+KEPT_OPS = frozenset(
+    {"Bernoulli", "Dropout", "Multinomial", "Constant"}
     | {f"Random{kind}{like}" for kind in ("Normal", "Uniform") for like in ("", "Like")}
+    | {"QuantizeLinear", "DequantizeLinear", "DynamicQuantizeLinear"}
 )
-_KEPT_OPS = RANDOM_OPS | {"Constant", "QuantizeLinear", "DequantizeLinear", "DynamicQuantizeLinear"}
 _T = ir.DataType
 # Narrow integers are left out: they are quantized weights, whose decoders must keep their form.
 _FOLDED_TYPES = frozenset({_T.FLOAT, _T.FLOAT16, _T.DOUBLE, _T.INT32, _T.INT64, _T.BOOL})
@@ -27,7 +29,12 @@ _LARGEST_BYTES = 512 << 20
 Planned = dict[ir.Value, tuple[ir.DataType, tuple[int, ...]]]
 
 
-def fold_constants(model: ir.Model) -> int:
+def is_protected(node: ir.Node) -> bool:
+    """Whether quantcli wrote and marked this node, and so has to recognise it again."""
+    return any(key.startswith("quantcli") for key in node.metadata_props)
+
+
+def fold_constants(model: ir.Model, editor: Editor | None = None) -> int:
     """Replace nodes that read only constants by their results, in place; return how many."""
     count = 0
     failed: set[ir.Node] = set()
@@ -43,7 +50,8 @@ def fold_constants(model: ir.Model) -> int:
             failed.update(node for node in ready if outcomes[node] is None)
             nodes = [node for node in ready if node not in failed]
             results = {v: a for node in nodes for v, a in (outcomes[node] or {}).items()}
-        _substitute(model, nodes, results)
+        editor = editor or Editor(model)
+        _substitute(editor, nodes, results)
         count += len(nodes)
     if count:
         remove_unused(model)
@@ -75,7 +83,7 @@ def _plan(model: ir.Model, failed: set[ir.Node]) -> list[ir.Node]:
         if outputs is None:
             continue
         size = sum(_bytes(*output) for output in outputs.values())
-        if size > min(max(_FREE_BYTES, _freed_bytes(node, planned)), _LARGEST_BYTES):
+        if size > _FREE_BYTES and size > min(_freed_bytes(node, planned), _LARGEST_BYTES):
             continue
         planned.update(outputs)
         nodes.append(node)
@@ -92,7 +100,8 @@ def _reads_only(node: ir.Node, planned: Planned) -> bool:
 def _is_foldable(node: ir.Node) -> bool:
     return (
         node.domain == ""
-        and node.op_type not in _KEPT_OPS
+        and node.op_type not in KEPT_OPS
+        and not is_protected(node)
         and not any(subgraphs(node))
         and not any(value.is_graph_output() for value in node.outputs)
         and any(value.uses() for value in node.outputs)
@@ -115,36 +124,21 @@ def _freed_bytes(node: ir.Node, planned: Planned) -> float:
         for value in set(node.inputs)
         if value is not None
         and not value.is_graph_output()
-        and _bytes(*_signature(value, planned)) > _FREE_BYTES // 64
         and all(_reads_only(reader, planned) for reader in value.consumers())
     )
 
 
 def _predict(node: ir.Node, planned: Planned, version: int) -> Planned | None:
     """The types and sizes of the outputs, known before any memory is spent on them."""
-    types, contents = {}, {}
-    for value in node.inputs:
-        if value is None:
-            continue
-        dtype, shape = _signature(value, planned)
-        if dtype not in _FOLDED_TYPES:
-            return None
-        types[value.name or ""] = onnx.helper.make_tensor_type_proto(dtype, shape)
-        if value.const_value is not None and math.prod(shape) <= 64:
-            contents[value.name or ""] = onnx.numpy_helper.from_array(value.const_value.numpy())
-    try:
-        schema = onnx.defs.get_schema(node.op_type, version)
-        proto = ir.serde.serialize_node(node)
-        inferred = onnx.shape_inference.infer_node_outputs(schema, proto, types, contents)
-    except (
-        onnx.defs.SchemaError,
-        onnx.checker.ValidationError,
-        onnx.shape_inference.InferenceError,
-    ):
+    signatures = [None if value is None else _signature(value, planned) for value in node.inputs]
+    if any(signature and signature[0] not in _FOLDED_TYPES for signature in signatures):
         return None
+    types = [s and onnx.helper.make_tensor_type_proto(*s) for s in signatures]
     outputs: Planned = {}
-    for value in (value for value in node.outputs if value.name):
-        tensor = inferred.get(value.name or "", onnx.TypeProto()).tensor_type
+    for value, kind in zip(node.outputs, infer_node(node, types, version), strict=True):
+        if not value.name:
+            continue
+        tensor = kind.tensor_type
         known = tensor.HasField("shape") and all(d.HasField("dim_value") for d in tensor.shape.dim)
         if not known or tensor.elem_type not in _FOLDED_TYPES:
             return None
@@ -182,12 +176,11 @@ def _needed_outside(nodes: Sequence[ir.Node]) -> Iterator[ir.Value]:
 
 
 def _substitute(
-    model: ir.Model, nodes: Sequence[ir.Node], results: Mapping[ir.Value, Array]
+    editor: Editor, nodes: Sequence[ir.Node], results: Mapping[ir.Value, Array]
 ) -> None:
-    editor = Editor(model)
     for value, array in results.items():
         editor.take_over(value, editor.constant(array, "folded"))
     for node in reversed(nodes):
         assert node.graph is not None
         node.graph.remove(node, safe=True)
-    storage.spill(model)
+    storage.spill(editor.model)

@@ -1,83 +1,144 @@
-"""Element types and shapes of a model's values."""
+"""Element types and shapes of a model's values.
 
-import re
+ONNX infers each node, and `symbols` supplies the sizes that it cannot follow. Taking the nodes one
+at a time reads no weight, and gets past a computed Reshape at any opset.
+"""
+
+from collections.abc import Sequence
+from itertools import count
 
 import onnx
 import onnx_ir as ir
 
-from quantcli.graph import storage
+from quantcli.graph import symbols
+from quantcli.graph.edit import is_constant, subgraphs
+from quantcli.graph.symbols import Dim, dimensions, rank
 
-# Exporters write these for "any size", so two of them say nothing about being equal.
-_PLACEHOLDER = re.compile(r"\W*|-\d+|none|null|unk|unknown|dyn|dynamic", re.IGNORECASE)
+__all__ = ["dimensions", "infer_node", "infer_shapes", "rank"]
+
+_SIZED_BY_SYMBOLS = {
+    "Reshape": symbols.reshaped,
+    "Expand": symbols.expanded,
+    "Range": symbols.counted,
+    "Conv": symbols.convolved,
+}
+_LARGEST_PARAMETER = 64  # elements of a constant that may decide a shape
+_REFUSALS = (
+    onnx.defs.SchemaError,
+    onnx.checker.ValidationError,
+    onnx.shape_inference.InferenceError,
+    ValueError,
+)
 
 
 def infer_shapes(model: ir.Model) -> None:
     """Work out every inner value's type and shape from the inputs, in place.
 
-    Shapes that the file declared are dropped first, since they are often left over from another
-    input size. Only those of custom operators, which nothing can infer, are believed.
+    Shapes that the file declared are replaced, since they are often left over from another input
+    size. Those of graph outputs stay, as do those of custom operators, which nothing can infer.
     """
-    inner = {}
-    for node in model.graph.all_nodes():
-        for value in node.outputs:
-            if value.name and not (value.is_graph_output() and value.graph is model.graph):
-                inner[value.name] = value
-                if node.domain == "" and not value.is_graph_output():
-                    value.shape = None
-    for value, tensor in storage.initializers(model):
-        if not value.is_graph_input():
-            value.type, value.shape = ir.TensorType(tensor.dtype), ir.Shape(tensor.shape.numpy())
-    proto = storage.to_proto(model)
-    for info in (*proto.graph.input, *proto.graph.output):
-        for dim in info.type.tensor_type.shape.dim:
-            if dim.dim_value < 0 or (dim.dim_param and not is_symbol(dim.dim_param)):
-                dim.Clear()
-    try:
-        proto = onnx.shape_inference.infer_shapes(proto, data_prop=True)
-    except onnx.shape_inference.InferenceError:
-        return  # an unknown shape only makes its readers more careful
-    _copy_back(proto.graph, inner)
+    _Inference(model).visit(model.graph)
 
 
-def is_symbol(name: str | None) -> bool:
-    """Whether dimensions that share this name are the same size."""
-    return name is not None and not _PLACEHOLDER.fullmatch(name)
+def infer_node(
+    node: ir.Node, types: Sequence[onnx.TypeProto | None], version: int
+) -> list[onnx.TypeProto]:
+    """The types of a node's outputs, given its inputs'; empty where ONNX cannot tell."""
+    named, contents = {}, {}
+    for value, kind in zip(node.inputs, types, strict=True):
+        if value is not None and kind is not None:
+            named[value.name or ""] = kind
+            tensor = value.const_value if is_constant(value) else None
+            if tensor is not None and tensor.size <= _LARGEST_PARAMETER and len(tensor.shape) < 2:
+                contents[value.name or ""] = onnx.numpy_helper.from_array(tensor.numpy())
+    inferred = {}
+    if all(kind is None or kind.WhichOneof("value") for kind in types):
+        try:
+            schema = onnx.defs.get_schema(node.op_type, version, node.domain)
+            proto = ir.serde.serialize_node(node)
+            inferred = onnx.shape_inference.infer_node_outputs(schema, proto, named, contents)
+        except _REFUSALS:
+            pass  # an unknown shape only makes its readers more careful
+    return [inferred.get(value.name or "", onnx.TypeProto()) for value in node.outputs]
 
 
-def rank(value: ir.Value | None) -> int | None:
-    """The number of axes, if known."""
-    return None if value is None or value.shape is None else len(value.shape)
+class _Inference:
+    def __init__(self, model: ir.Model) -> None:
+        self.model = model
+        self.types: dict[ir.Value, onnx.TypeProto] = {}
+        ends = [value for graph in model.graphs() for value in (*graph.inputs, *graph.outputs)]
+        taken = {dim for value in ends for dim in dimensions(value) or ()}
+        self.symbols = (name for n in count() if (name := f"size__{n}") not in taken)
+
+    def visit(self, graph: ir.Graph) -> None:
+        for value in graph.initializers.values():
+            if value.const_value is not None and is_constant(value):
+                tensor = value.const_value
+                value.type, value.shape = ir.TensorType(tensor.dtype), ir.Shape(tensor.shape.dims)
+        for node in graph:
+            if bodies := list(subgraphs(node)):
+                for body in bodies:
+                    self.visit(body)
+                inferred = self._from_bodies(node, bodies)
+            elif node.domain == "":
+                types = [None if value is None else self._type(value) for value in node.inputs]
+                inferred = infer_node(node, types, self.model.opset_imports.get("", 1))
+            else:
+                continue
+            for value, kind in zip(node.outputs, inferred, strict=False):
+                self._assign(node, value, kind)
+
+    def _type(self, value: ir.Value) -> onnx.TypeProto:
+        if value not in self.types:
+            kind = onnx.TypeProto()
+            if isinstance(value.type, ir.TensorType):
+                kind = onnx.helper.make_tensor_type_proto(value.type.dtype, dimensions(value))
+            elif value.type is not None:
+                ir.serde.serialize_type_into(kind, value.type)
+            self.types[value] = kind
+        return self.types[value]
+
+    def _from_bodies(self, node: ir.Node, bodies: Sequence[ir.Graph]) -> list[onnx.TypeProto]:
+        """If gives what its branches agree on; a loop, only the element types of its body."""
+        inferred = []
+        for back in range(-len(node.outputs), 0):
+            ends = [
+                self._type(b.outputs[back]).tensor_type for b in bodies if len(b.outputs) >= -back
+            ]
+            shapes = [_read(end) for end in ends if end.HasField("shape")]
+            dims = None
+            if node.op_type == "If" and len(shapes) == 2 and len(shapes[0]) == len(shapes[1]):
+                dims = [a if a == b else None for a, b in zip(*shapes, strict=True)]
+            known = node.domain == "" and node.op_type != "SequenceMap" and ends
+            element = ends[0].elem_type if known else 0
+            kind = onnx.helper.make_tensor_type_proto(element, dims)
+            inferred.append(kind if element else onnx.TypeProto())
+        return inferred
+
+    def _assign(self, node: ir.Node, value: ir.Value, kind: onnx.TypeProto) -> None:
+        declared = value.is_graph_output() and value.type is not None
+        if not kind.tensor_type.elem_type:
+            if not declared:
+                value.shape = None
+                value.type = ir.serde.deserialize_type_proto_for_type(kind) or value.type
+            return
+        dims = _read(kind.tensor_type) if kind.tensor_type.HasField("shape") else None
+        better = (
+            _SIZED_BY_SYMBOLS[node.op_type](node) if node.op_type in _SIZED_BY_SYMBOLS else None
+        )
+        if dims is None:
+            dims = better
+        elif better is not None and len(better) == len(dims):
+            dims = [b if a is None else a for a, b in zip(dims, better, strict=True)]
+        if dims is not None:
+            dims = [next(self.symbols) if dim is None else dim for dim in dims]
+        self.types[value] = onnx.helper.make_tensor_type_proto(kind.tensor_type.elem_type, dims)
+        if not declared:
+            value.type = ir.TensorType(ir.DataType(kind.tensor_type.elem_type))
+            value.shape = None if dims is None else ir.Shape(dims)
 
 
-def dimensions(value: ir.Value | None) -> list[int | str | None] | None:
-    """Each axis as a size, a symbol or None; or None where even the rank is unknown."""
-    if value is None or value.shape is None:
-        return None
+def _read(tensor: onnx.TypeProto.Tensor) -> list[Dim]:
     return [
-        (dim if dim >= 0 else None)
-        if isinstance(dim, int)
-        else (dim.value if is_symbol(dim.value) else None)
-        for dim in value.shape
+        d.dim_value if d.HasField("dim_value") else d.dim_param or None for d in tensor.shape.dim
     ]
-
-
-def _copy_back(graph: onnx.GraphProto, inner: dict[str, ir.Value]) -> None:
-    for info in (*graph.value_info, *graph.output):
-        value = inner.get(info.name)
-        if value is None:
-            continue
-        if not info.type.HasField("tensor_type"):
-            value.type = ir.serde.deserialize_type_proto_for_type(info.type) or value.type
-            continue
-        tensor = info.type.tensor_type
-        if tensor.elem_type:
-            value.type = ir.TensorType(ir.DataType(tensor.elem_type))
-        if tensor.HasField("shape"):
-            value.shape = ir.Shape(
-                d.dim_value if d.HasField("dim_value") else d.dim_param or None
-                for d in tensor.shape.dim
-            )
-    for node in graph.node:
-        for attribute in node.attribute:
-            if attribute.type == attribute.GRAPH:
-                _copy_back(attribute.g, inner)

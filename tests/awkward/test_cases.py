@@ -7,8 +7,8 @@ import numpy as np
 import onnx
 import pytest
 from click.testing import CliRunner
-from quantcli.cli.main import main
 
+from quantcli.cli.main import main
 from tests.awkward.cases import CASES, FUSE
 from tests.nets import Net, assert_same, graphs, op_types, paired_outputs, sqnr_db
 

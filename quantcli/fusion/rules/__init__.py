@@ -2,20 +2,16 @@
 
 from quantcli.config.fusion import Fusion
 from quantcli.fusion.rule import Rule, Stage
-from quantcli.fusion.rules import linear
-
-# The driver runs this one itself, since it evaluates many nodes in one session.
-CONSTANT_FOLDING = Rule(
-    "constant_folding",
-    "Nodes that read only constants, unless the file would grow",
-    Stage.TIDY,
-    (),
-    lambda _: None,
-)
+from quantcli.fusion.rules import activations, affine, constants, linear, norms, padding, tidy
 
 RULES: tuple[Rule, ...] = (
-    CONSTANT_FOLDING,
+    *tidy.RULES,
+    *constants.RULES,
+    *activations.RULES,
+    *norms.RULES,
+    *padding.RULES,
     *linear.RULES,
+    *affine.RULES,
 )
 
 

@@ -192,7 +192,7 @@ def _matmul_add(node: ir.Node) -> Edit | None:
         if layer is None or bias is None:
             continue
         if rank(layer.node.inputs[0]) != 2:
-            raise Declined("Gemm takes only matrices, and the input is not known to be one")
+            raise Declined("Gemm takes only 2-D inputs")
         require_private([layer.node], node)
         if per_channel(bias, layer.channels(output=True), 0, 2) is None:
             raise Declined("the addend is not one number for each column")
