@@ -18,7 +18,7 @@ _ACTIVATION_KEYS = {"threshold", "observer", "activation_dtype"}
 
 KEYS_BY_COMMAND = {
     "calibrate": set(Config.model_fields),
-    "quant-embedding": _MEASURING | _SELECTING | _TABLE_KEYS | {"target"},
+    "quant-embedding": _MEASURING | _SELECTING | _TABLE_KEYS | {"target", "effort"},
     "fuse": _MEASURING | {"fusion"},
     "compare": _MEASURING,
     "inspect": _RUNNING,
@@ -78,7 +78,7 @@ def _observer_faults(config: Config) -> Faults:
             continue
         observer = merged(config, layer).observer
         for option in _set_keys(layer.observer):
-            if option not in _options(observer):
+            if option not in observer_keys(observer):
                 owner = "percentile" if option == "percentile" else "pact"
                 yield (
                     (*keys, "observer", option),
@@ -87,7 +87,8 @@ def _observer_faults(config: Config) -> Faults:
                 )
 
 
-def _options(observer: Observer) -> set[str]:
+def observer_keys(observer: Observer) -> set[str]:
+    """The keys that the named observer uses."""
     if observer.name == "pact":
         unused = set() if observer.quanter == "percentile" else {"percentile"}
         return set(Observer.model_fields) - unused
@@ -103,7 +104,8 @@ def _is_selected(config: Config, operator: str) -> bool:
     return operator in TABLE_KINDS and "Gather" in selected
 
 
-def _section_keys(operator: str) -> set[str]:
+def section_keys(operator: str) -> set[str]:
+    """The keys that take effect in an operator's section."""
     if operator in TABLES:
         return _TABLE_KEYS
     if operator in WEIGHTED:
@@ -116,7 +118,7 @@ def _section_faults(config: Config) -> Faults:
         if not _is_selected(config, name):
             yield (name,), f"{name} is not in `quantize_op_types`. Add it, or remove this section."
         for key in _set_keys(section):
-            if key not in _section_keys(name):
+            if key not in section_keys(name):
                 yield (name, key), f"has no effect on {name}. Remove it."
         if name not in WEIGHTED:
             side = "activations" if name in TABLES else "weights"
@@ -144,6 +146,11 @@ def _embedding_faults(config: Config) -> Faults:
 def _calibration_faults(config: Config) -> Faults:
     if "time_limit" in config.tune.model_fields_set and not config.tune.enabled:
         yield ("tune", "time_limit"), "has no effect without tuning. Add --tune, or remove it."
+    if config.fusion.runtime_operators:
+        yield (
+            ("fusion", "runtime_operators"),
+            "is for fuse only: onnxruntime's fused operators have no integer kernels. Remove it.",
+        )
     weights_only = all(
         merged(config, layer).bits.activations == "float" for _, layer in _layers(config)
     )

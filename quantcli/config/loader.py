@@ -9,7 +9,7 @@ from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from quantcli.config.base import Misfit, S, shown
-from quantcli.config.effect import check_consistent
+from quantcli.config.effect import KEYS_BY_COMMAND, check_consistent, observer_keys
 from quantcli.config.origin import Origin
 from quantcli.config.schema import Config
 from quantcli.config.yaml_file import Document, Keys, read_yaml, to_yaml
@@ -66,8 +66,15 @@ def dump_config(config: Config) -> str:
 
 
 def config_as_json(config: Config) -> dict[str, Any]:
-    """Every key with its value, defaults included, laid out as in a file."""
-    return _as_written(config, exclude_unset=False)
+    """The keys in effect, defaults included, laid out as a file that the command would take."""
+    data = _as_written(config, exclude_unset=False)
+    data["observer"] = config.observer.model_dump(include=observer_keys(config.observer))
+    data["tune"] = config.tune.model_dump(exclude_unset=not config.tune.enabled)
+    data["data"] = config.data.model_dump(mode="json", exclude_unset=True)
+    used = KEYS_BY_COMMAND[config._origin.command or "calibrate"] | set(config.operators)
+    if config._origin.command == "quant-embedding":
+        data["bits"] = {"weights": config.bits.weights}
+    return {key: value for key, value in data.items() if key in used}
 
 
 def _as_written(config: Config, exclude_unset: bool) -> dict[str, Any]:

@@ -1,13 +1,13 @@
 """The config that a command runs with: options beat the file, which beats the defaults."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
 from quantcli.config.base import Section, merged
 from quantcli.config.effect import check_command
-from quantcli.config.loader import config_from, config_in
+from quantcli.config.loader import config_from, config_in, load_config
 from quantcli.config.origin import Origin
 from quantcli.config.schema import Config
 from quantcli.config.yaml_file import Keys, read_yaml
@@ -22,6 +22,22 @@ def resolve(config: ConfigSource, command: str, **settings: Any) -> Config:
     result._origin = Origin(result._origin.places, command)
     check_command(result, command)
     return result
+
+
+def commands_for(path: Path, commands: Sequence[str]) -> list[str]:
+    """Those of `commands` that the file suits; if none, the first one's objection is raised."""
+    config = load_config(path)
+    suited, objections = [], []
+    for command in commands:
+        try:
+            # A time limit in the file may be waiting for --tune.
+            resolve(config, command, tune={"enabled": command == "calibrate" or None})
+            suited.append(command)
+        except ConfigError as error:
+            objections.append(error)
+    if not suited:
+        raise objections[0]
+    return suited
 
 
 def layered(base: Config, over: Config) -> Config:

@@ -6,7 +6,7 @@ import struct
 import tempfile
 import weakref
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
@@ -16,7 +16,9 @@ import numpy as np
 from quantcli.core.errors import DataError, QuantcliError
 from quantcli.core.files import writing
 from quantcli.core.samples import Array
-from quantcli.data.piece import Piece, Reading, Rows, array_piece
+from quantcli.data.fit import fit
+from quantcli.data.labels import labels_in_order, labels_of_files
+from quantcli.data.piece import LABEL_KEYS, Piece, Reading, Rows, array_piece, labelled
 
 MAX_EXPANSION = 200
 """Times its packed size that an archive may unpack to, once past `FREE_EXPANSION` bytes."""
@@ -27,15 +29,29 @@ _READ_WHOLE = 4 << 20
 _LOCAL_HEADER = struct.Struct("<26xHH")  # ends with the lengths of the name and the extra field
 
 
-def read_npy(path: Path, reading: Reading) -> list[Piece]:
-    """The one piece of a `.npy` file."""
+def read_arrays(root: Path, files: Sequence[Path], reading: Reading) -> list[Piece]:
+    """A piece for each file. A `label` array beats a CSV or class folders."""
+    pieces = [_npy(f, reading) if f.suffix.lower() == ".npy" else _npz(f) for f in files]
+    if any(name.lower() in LABEL_KEYS for piece in pieces for name in piece.shapes):
+        return pieces
+    counts = [fit(piece, reading.inputs, []).samples for piece in pieces]
+    if not root.is_dir():
+        return [labelled(pieces[0], labels_in_order(root, counts[0], reading))]
+    labels = labels_of_files(root, files, reading)
+    if labels is None:
+        return pieces
+    return [
+        labelled(p, np.full(n, label)) for p, n, label in zip(pieces, counts, labels, strict=True)
+    ]
+
+
+def _npy(path: Path, reading: Reading) -> Piece:
     with _faults(path), path.open("rb") as file:
         column = _Stored(path, file, path.stat().st_size)
-    return [array_piece(str(path), {reading.sole_input(path).name: column})]
+    return array_piece(str(path), {reading.sole_input(path).name: column})
 
 
-def read_npz(path: Path, reading: Reading) -> list[Piece]:
-    """The one piece of a `.npz` file."""
+def _npz(path: Path) -> Piece:
     columns = {}
     with _faults(path), zipfile.ZipFile(path) as archive:
         members = [m for m in archive.infolist() if m.filename.endswith(".npy")]
@@ -50,7 +66,7 @@ def read_npz(path: Path, reading: Reading) -> list[Piece]:
         for member in members:
             with archive.open(member) as file:
                 columns[member.filename[:-4]] = _Stored(path, file, member.file_size, member)
-    return [array_piece(str(path), columns)]
+    return array_piece(str(path), columns)
 
 
 class _Stored:

@@ -46,8 +46,7 @@ def read_feeds(feeds: Any, reading: Reading, source: str = "the data") -> list[P
             arrays = {name: _Spooled(spool, array[...]) for name, array in arrays.items()}
         pieces.append(array_piece(place, arrays))
         if spool and reading.max_samples:
-            fitted = fit(pieces[-1], reading.inputs, [])
-            samples += fitted.count * fitted.row_size
+            samples += fit(pieces[-1], reading.inputs, []).samples
             if samples >= reading.max_samples:
                 break
         elif spool and index >= MAX_FEEDS:

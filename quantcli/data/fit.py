@@ -36,15 +36,17 @@ class Fitted:
     """Whether the model or the reader says that axis 0 is a batch, rather than just allows it."""
     label: str | None = None
 
+    @property
+    def samples(self) -> int:
+        return self.count * self.row_size
+
     def read(self, rows: Array) -> tuple[dict[str, Array], Array | None]:
         """The feeds and the labels of some rows."""
         names = [spec.name for spec in self.inputs if spec.name not in self.shared]
-        whole = self.kind in ("feed", "sample") or (
-            self.kind == "rows" and not self.piece.row_names and len(rows) == self.count
-        )
+        whole = self.kind != "stack" and len(rows) == self.count
         arrays = dict(
-            self.piece.read(names + [self.label] * bool(self.label), ... if whole else rows)
-        )  # type: ignore[operator]
+            self.piece.read([*names, self.label] if self.label else names, ... if whole else rows)
+        )
         labels = arrays.pop(self.label) if self.label else None
         if self.kind == "sample":
             arrays = {name: array[None] for name, array in arrays.items()}
@@ -84,15 +86,11 @@ def fit(piece: Piece, inputs: Sequence[InputSpec], notes: list[str]) -> Fitted:
     ]
     shapes = {spec.name: piece.shapes[spec.name] for spec in fed}
     fitted = _line_up(piece, fed, shapes, label)
-    samples = fitted.count * fitted.row_size
+    samples = fitted.samples
     if label and samples > 1 and piece.shapes[label][:1] not in ((samples,), (fitted.count,)):
         raise DataError(
             f"{piece.source}: {label!r} has shape {list(piece.shapes[label])}, but there are "
             f"{samples} samples. Give one label for each."
-        )
-    if label and fitted.kind == "rows" and samples == 1 and not piece.shapes[label]:
-        return (
-            Fitted(piece, fed, "feed", label=label) if fitted.fixed_batch in (None, 1) else fitted
         )
     return fitted
 
@@ -124,9 +122,15 @@ def _line_up(
             count = counts[batched[0].name]
             return Fitted(piece, fed, "rows", count, 1, shared, fixed, sure, label)
         _check_counts(piece, [spec for spec in batched if _is_batch(_first(spec))], counts)
-    if all(_fits(shapes[spec.name], spec) for spec in fed):
+    listed = piece.row_names is not None
+    if not listed and all(_fits(shapes[spec.name], spec) for spec in fed):
         return Fitted(piece, fed, "feed", 1, _batch_size(fed, shapes), label=label)
-    if batched and others_fit and all(_fits((1, *shapes[s.name]), s, skip=1) for s in batched):
+    if (
+        not listed
+        and batched
+        and others_fit
+        and all(_fits((1, *shapes[s.name]), s, skip=1) for s in batched)
+    ):
         return Fitted(piece, fed, "sample", 1, 1, shared, fixed, True, label)
     inner = {name: shape[1:] for name, shape in shapes.items()}
     leading = {shape[:1] for shape in shapes.values()}
@@ -200,12 +204,14 @@ def _batch_size(fed: list[InputSpec], shapes: Mapping[str, Shape]) -> int:
 
 
 def _wrong_shape(piece: Piece, fed: list[InputSpec], shapes: Mapping[str, Shape]) -> DataError:
-    wrong = [spec for spec in fed if not _fits(shapes[spec.name], spec)]
+    wrong = [spec for spec in fed if not _fits(shapes[spec.name], spec)] or fed
     spec = next((s for s in wrong if not _fits(shapes[s.name], s, skip=1)), wrong[0])
     shape = shapes[spec.name]
     wanted = ", ".join("?" if dim is None else str(dim) for dim in spec.shape or ())
     swapped = len(shape) > 2 and _fits((shape[0], shape[-1], *shape[1:-1]), spec, skip=1)
     remedy = "Move the channels from the last axis to axis 1." if swapped else "Reshape the data."
+    if piece.row_names:
+        remedy = "Check the config's `data` section."
     return DataError(
         f"{piece.source}: input {spec.name!r} has shape {list(shape)}, but the model takes "
         f"[{wanted}]. {remedy}"

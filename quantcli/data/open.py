@@ -6,15 +6,15 @@ from pathlib import Path
 from typing import Any
 
 from quantcli.config.data import Data
+from quantcli.config.schema import Config
 from quantcli.core.errors import DataError
 from quantcli.core.samples import Array, Batch, InputSpec
 from quantcli.core.user_code import parse_reference
-from quantcli.data.arrays import read_npy, read_npz
 from quantcli.data.batches import Batches, plan_batches
 from quantcli.data.feeds import read_feeds, read_function
 from quantcli.data.fit import fit
-from quantcli.data.listing import files_under
-from quantcli.data.piece import Reading
+from quantcli.data.formats import find_files
+from quantcli.data.piece import Piece, Reading
 
 DataSource = str | PathLike[str] | Mapping[str, Any] | Array | Iterable[Any]
 
@@ -34,10 +34,7 @@ def open_data(
     elif parse_reference(name := str(source)):
         pieces = read_function(name, reading)
     else:
-        files = files_under(Path(source)) if Path(source).is_dir() else [Path(source)]
-        pieces = [
-            p for f in files for p in (read_npy if f.suffix == ".npy" else read_npz)(f, reading)
-        ]
+        pieces = _read_files(Path(source), reading)
     fitted = [fit(piece, inputs, reading.notes) for piece in pieces]
     batches = plan_batches(fitted, settings.batch_size, max_samples, seed, reading.notes)
     if not batches:
@@ -48,3 +45,31 @@ def open_data(
 def notes_of(batches: Sequence[Batch]) -> tuple[str, ...]:
     """What was skipped, left out or assumed in opening the data, for the report's warnings."""
     return batches.notes if isinstance(batches, Batches) else ()
+
+
+def check_data_keys(config: Config, *sources: DataSource | None) -> None:
+    """Refuse a key about data that none of a run's sources would read."""
+    given = [source for source in sources if source is not None]
+    if not given and "max_samples" in config.model_fields_set:
+        raise config._origin.error(("max_samples",), "has no effect without --data. Remove it.")
+    unread = config.data.model_fields_set - ({"batch_size"} if given else set())
+    for source in given:
+        if unread and isinstance(source, str | PathLike) and not parse_reference(str(source)):
+            unread -= set(find_files(Path(source), _companions(config.data))[0].keys)
+    if unread:
+        reason = "on the kind of data given" if given else "without --data"
+        raise config._origin.error(("data", min(unread)), f"has no effect {reason}. Remove it.")
+
+
+def _companions(settings: Data) -> list[Path]:
+    return [path for path in (settings.labels, settings.text.tokenizer) if path]
+
+
+def _read_files(root: Path, reading: Reading) -> list[Piece]:
+    format_, files, others = find_files(root, _companions(reading.settings))
+    if others:
+        more = f" and {len(others) - 1} more" if len(others) > 1 else ""
+        reading.notes.append(
+            f"Only {format_.name} were read from {root}, not {others[0].name}{more}."
+        )
+    return format_.read(root, files, reading)

@@ -1,10 +1,12 @@
 """What a reader hands over: arrays whose shapes are known, and whose rows are read on demand."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from types import EllipsisType
 from typing import Protocol
+
+import numpy as np
 
 from quantcli.config.data import Data
 from quantcli.core.errors import DataError
@@ -64,3 +66,35 @@ def array_piece(source: str, columns: Mapping[str, Column]) -> Piece:
     """A piece made of arrays."""
     shapes = {name: column.shape for name, column in columns.items()}
     return Piece(source, shapes, lambda names, rows: {name: columns[name][rows] for name in names})
+
+
+def sample_list(
+    source: str,
+    names: Sequence[str],
+    shapes: Mapping[str, Shape],
+    read: Callable[[Array], Mapping[str, Array]],
+    labels: Array | None,
+    ragged: bool,
+) -> Piece:
+    """A piece whose rows are made on demand; `shapes` are those of its first sample."""
+    piece = Piece(
+        source,
+        {name: (len(names), *shape) for name, shape in shapes.items()},
+        lambda _, rows: read(np.arange(len(names)) if rows is ... else rows),
+        names,
+        ragged,
+    )
+    return labelled(piece, labels)
+
+
+def labelled(piece: Piece, labels: Array | None) -> Piece:
+    """`piece` with one more array, unless there is none to add."""
+    if labels is None:
+        return piece
+    key = next(key for key in LABEL_KEYS if key not in piece.shapes)
+
+    def read(names: Sequence[str], rows: Rows) -> dict[str, Array]:
+        arrays = dict(piece.read([name for name in names if name != key], rows))
+        return arrays | ({key: labels[rows]} if key in names else {})
+
+    return replace(piece, shapes={**piece.shapes, key: labels.shape}, read=read)

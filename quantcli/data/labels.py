@@ -1,0 +1,132 @@
+"""Labels that are kept apart from the samples: in a CSV, or as the names of sub-folders."""
+
+import unicodedata
+from collections import defaultdict
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from quantcli.core.errors import DataError
+from quantcli.core.samples import Array
+from quantcli.data.piece import Reading
+from quantcli.data.table import LABEL_HEADINGS, Row, class_number, read_table
+
+LABELS_FILE = "labels.csv"
+
+
+def labels_of_files(root: Path, files: Sequence[Path], reading: Reading) -> Array | None:
+    """One class for each file, if the CSV names the files or they lie in class folders."""
+    table = reading.settings.labels
+    if table is None and root.is_dir():
+        table = next((p for p in sorted(root.iterdir()) if p.name.lower() == LABELS_FILE), None)
+    if table is None:
+        return _from_folders(root, files, reading.notes)
+    rows = read_table(table, LABEL_HEADINGS)
+    width = max((len(row.cells) for row in rows), default=0)
+    names = [_names(root, file) for file in files]
+    # The column of file names is the one that names the most files, whatever its heading.
+    found = [_rows_naming(names, rows, column, root) for column in range(min(width, 32))]
+    column = max(range(len(found)), key=lambda i: sum(map(bool, found[i])), default=None)
+    if column is None or not any(found[column]):
+        reading.notes.append(f"{table} names no file of {root}, which therefore has no labels.")
+        return None
+    return _from_rows(
+        table, files, found[column], _label_column(table, rows, found[column], column)
+    )
+
+
+def labels_in_order(source: Path, count: int, reading: Reading) -> Array | None:
+    """The labels of a set in one file, from a CSV with a row for each of its samples."""
+    table = reading.settings.labels
+    if table is None:
+        return None
+    rows = read_table(table, LABEL_HEADINGS)
+    column = 0
+    for index, row in enumerate(rows):
+        if (headed := row.column(LABEL_HEADINGS)) is not None:
+            column, rows = headed, rows[index + 1 :]
+            break
+    else:
+        if any(any(row.cells[1:]) for row in rows):
+            raise _no_label_column(table)
+    if len(rows) != count:
+        note = f"{table} has {len(rows)} labels for the {count} samples of {source}: not used."
+        reading.notes.append(note)
+        return None
+    return np.array([class_number(table, row, column) for row in rows], np.int64)
+
+
+def _plain(path: str) -> str:
+    return unicodedata.normalize("NFC", path).casefold().replace("\\", "/").removeprefix("./")
+
+
+def _names(root: Path, file: Path) -> list[str]:
+    """What a CSV might call the file, the most exact first."""
+    parts = _plain(str(file.absolute())).split("/")
+    return [*("/".join(parts[start:]) for start in range(len(parts))), _plain(file.stem)]
+
+
+def _rows_naming(
+    names: list[list[str]], rows: list[Row], column: int, root: Path
+) -> list[list[Row]]:
+    folder = f"/{_plain(root.absolute().name)}/"
+    by_name = defaultdict(list)
+    for row in rows:
+        name = _plain(row.cell(column))
+        by_name[name].append(row)
+        if folder in name:  # a path from another machine
+            by_name[name[name.rindex(folder) + 1 :]].append(row)
+    return [next((by_name[name] for name in each if name in by_name), []) for each in names]
+
+
+def _label_column(table: Path, rows: list[Row], found: list[list[Row]], file_column: int) -> int:
+    used = [row for each in found for row in each]
+    first = min(row.line for row in used)
+    for row in reversed([row for row in rows if row.line < first]):
+        if (column := row.column(LABEL_HEADINGS)) is not None and row.cell(file_column):
+            return column
+    filled = {index for row in used for index, cell in enumerate(row.cells) if cell}
+    if len(filled) != 2:
+        raise _no_label_column(table)
+    return (filled - {file_column}).pop()
+
+
+def _no_label_column(table: Path) -> DataError:
+    return DataError(f"{table}: cannot tell which column holds the classes. Head it `label`.")
+
+
+def _from_rows(table: Path, files: Sequence[Path], found: list[list[Row]], column: int) -> Array:
+    labels, owners = [], dict[int, Path]()
+    for file, rows in zip(files, found, strict=True):
+        if not rows:
+            raise DataError(f"{table} has no row for {file}. Add one, or remove the file.")
+        if len({class_number(table, row, column) for row in rows}) > 1:
+            lines = ", ".join(str(row.line) for row in rows)
+            raise DataError(f"{table}: lines {lines} give {file.name} different labels. Keep one.")
+        if (other := owners.setdefault(rows[0].line, file)) != file:
+            raise DataError(
+                f"{table}:{rows[0].line}: this could be {other} or {file}. Give the whole path."
+            )
+        labels.append(class_number(table, rows[0], column))
+    return np.array(labels, np.int64)
+
+
+def _from_folders(root: Path, files: Sequence[Path], notes: list[str]) -> Array | None:
+    paths = [file.relative_to(root).parts for file in files]
+    if any(len(parts) < 2 for parts in paths):
+        return None
+    folders = [parts[0] for parts in paths]
+    if all(name.isdecimal() and len(name) < 10 for name in folders):
+        return np.array([int(name) for name in folders], np.int64)
+    # torchvision's ImageFolder and Keras number classes like this, empty folders included.
+    classes = sorted(p.name for p in root.iterdir() if p.is_dir() and p.name[0] not in "._")
+    classes = sorted({*classes, *folders})
+    if len(classes) < 2:
+        return None
+    notes.append(
+        f"The {len(classes)} sub-folders of {root} were taken as classes, numbered in alphabetical "
+        f"order from {classes[0]!r} = 0. If the model's order differs, name them by number."
+    )
+    numbers = {name: number for number, name in enumerate(classes)}
+    return np.array([numbers[name] for name in folders], np.int64)
