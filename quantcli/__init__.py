@@ -1,3 +1,57 @@
-"""Make ONNX models small without making them worse."""
+"""Make ONNX models small without making them worse.
+
+The names in `__all__` are the whole public interface. Each is imported when first used, so that
+the command line starts without loading onnxruntime.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from quantcli.core.errors import ConfigError, DataError, InputError, ModelError, QuantcliError
+
+if TYPE_CHECKING:
+    from quantcli.api.calibrate import calibrate
+    from quantcli.api.compare import compare
+    from quantcli.api.fuse import fuse
+    from quantcli.api.quant_embedding import quant_embedding
+    from quantcli.api.report import Report, Result
+    from quantcli.config.loader import load_config
+    from quantcli.config.schema import Config
 
 __version__ = "0.1.0"
+__all__ = [
+    "Config",
+    "ConfigError",
+    "DataError",
+    "InputError",
+    "ModelError",
+    "QuantcliError",
+    "Report",
+    "Result",
+    "calibrate",
+    "compare",
+    "fuse",
+    "load_config",
+    "quant_embedding",
+]
+
+_HOMES = {
+    "Config": "config.schema",
+    "Report": "api.report",
+    "Result": "api.report",
+    "calibrate": "api.calibrate",
+    "compare": "api.compare",
+    "fuse": "api.fuse",
+    "load_config": "config.loader",
+    "quant_embedding": "api.quant_embedding",
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        if name not in _HOMES:
+            raise AttributeError(f"module 'quantcli' has no attribute {name!r}")
+        return getattr(import_module(f"quantcli.{_HOMES[name]}"), name)
+
+    def __dir__() -> list[str]:
+        return [*__all__, "__version__"]

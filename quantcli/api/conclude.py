@@ -1,0 +1,52 @@
+"""From measurements to a report: verdicts, warnings and what changed since the baseline."""
+
+import time
+from collections.abc import Sequence
+from typing import Any
+
+from quantcli.api.job import VERSIONS, Job
+from quantcli.api.report import ModelFile, Report
+from quantcli.config.loader import config_as_json
+from quantcli.drift import advice
+from quantcli.drift.baseline import Baseline, changes, regressions
+from quantcli.drift.gates import judge
+from quantcli.drift.record import SCHEMA_VERSION, Measurements, Verdict
+
+
+def conclude(
+    job: Job,
+    candidate: ModelFile | None,
+    measured: Measurements,
+    verdicts: Sequence[Verdict] = (),
+    warnings: Sequence[str] = (),
+    alerts: Sequence[str] = (),
+    **sections: Any,
+) -> Report:
+    """Judge `measured`. `verdicts` and the rest are the command's own additions."""
+    gates = [*verdicts, *judge(job.config.gates, measured)]
+    facts: dict[str, Any] = {
+        "schema_version": SCHEMA_VERSION,
+        "command": job.command,
+        "config": config_as_json(job.config),
+        "versions": VERSIONS,
+        **dict(measured),
+    }
+    if job.baseline:
+        gates += regressions(job.baseline, measured, job.config.gates)
+        sections["changes"] = changes(job.baseline, Baseline(**facts))
+    if measured.drift:
+        alerts = [*alerts, *advice.damage(measured.drift, job.command)]
+        warnings = [*warnings, *advice.cautions(measured.drift, gates)]
+    if measured.kernels is None:
+        warnings = [*warnings, f"The kernels in use under {job.runtime.provider} are unknown."]
+    return Report(
+        passed=all(gate.passed for gate in gates),
+        reference=ModelFile(path=str(job.source.path), bytes=job.source.stored_bytes),
+        candidate=candidate,
+        seconds=round(time.monotonic() - job.started, 3),
+        alerts=tuple(alerts),
+        warnings=tuple(dict.fromkeys([*alerts, *warnings])),
+        gates=tuple(gates),
+        **facts,
+        **sections,
+    )

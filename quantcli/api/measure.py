@@ -1,0 +1,120 @@
+"""Running a finished model beside its original, with one load of each."""
+
+import tempfile
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+import onnx_ir as ir
+import onnxruntime as ort
+
+from quantcli.api.job import Job
+from quantcli.core.progress import step
+from quantcli.core.samples import Batch
+from quantcli.core.scratch import working_folder
+from quantcli.drift.compare import compare, measure_latency
+from quantcli.drift.outputs import Outputs, record_outputs, run_outputs
+from quantcli.drift.record import DriftRecord, KernelRecord, LatencyRecord, LayerKernel, Origin
+from quantcli.graph import kernels, storage
+from quantcli.graph.session import Runtime, Session, session_options
+
+# Packing weights for speed makes a private copy of them, which a large model cannot afford.
+_UNPACKED_FROM_BYTES = 1 << 30
+# Two models this small can be loaded together, which saves writing the outputs of one to disk.
+_TOGETHER_BELOW_BYTES = 16 << 20
+
+
+class Candidate:
+    """The model under test: its session, and what the runtime made of its graph."""
+
+    def __init__(self, model: ir.Model, path: Path | None, runtime: Runtime, scratch: Path) -> None:
+        self._model, self._path, self._runtime = model, path, runtime
+        self._optimized = scratch / "optimized.onnx"
+        self._session: Session | None = None
+
+    @property
+    def session(self) -> Session:
+        if self._session is None:
+            options = _options(self._model, self._runtime)
+            if self._needs_optimized_graph() and self._can_save_graph():
+                kernels.save_optimized(options, self._model, self._optimized)
+            with step("Loading the result"):
+                self._session = Session(self._path or self._model, self._runtime, options=options)
+        return self._session
+
+    def _needs_optimized_graph(self) -> bool:
+        return kernels.depends_on_optimizer(self._model)
+
+    def _can_save_graph(self) -> bool:
+        """Other providers may compile nodes, after which the runtime refuses to save."""
+        return self._runtime.provider in ("CPUExecutionProvider", "CUDAExecutionProvider")
+
+    def finish(self) -> KernelRecord | None:
+        """Load the model if nothing has yet, release it, and tell its kernels."""
+        _ = self.session
+        self._session = None
+        needed = self._needs_optimized_graph()
+        if needed and not self._can_save_graph():
+            return None
+        found = kernels.read_kernels(self._model, self._optimized if needed else None)
+        layers = tuple(
+            LayerKernel(name=x.name, op_type=x.node.op_type, weights=x.weights, kernel=kernel)
+            for x, kernel in found.layers
+        )
+        integer = [layer.weights for layer in layers if layer.kernel == "integer"]
+        total = sum(layer.weights for layer in layers)
+        return KernelRecord(
+            integer_layers=len(integer),
+            integer_share=sum(integer) / total if total else None,
+            dynamic=found.dynamic,
+            layers=layers,
+        )
+
+
+@contextmanager
+def open_candidate(model: ir.Model, path: Path | None, runtime: Runtime) -> Iterator[Candidate]:
+    """`model`, to be loaded when first needed: from `path` if it is given."""
+    with working_folder(Path(tempfile.gettempdir())) as scratch:
+        yield Candidate(model, path, runtime, scratch)
+
+
+class Reference:
+    """The original's outputs. Its session is gone before the candidate's, unless both must live."""
+
+    def __init__(self, job: Job, batches: Sequence[Batch], timed: bool) -> None:
+        model = job.source.model
+        with step("Loading the original"):
+            session = Session(model, job.runtime, options=_options(model, job.runtime, timed))
+        self.session = session if timed else None
+        self.outputs: Iterable[Outputs]
+        if timed or job.source.stored_bytes < _TOGETHER_BELOW_BYTES:
+            self.outputs = run_outputs(session, batches)
+        else:
+            self.outputs = record_outputs(session, batches)
+
+
+def measure(
+    job: Job,
+    candidate: Candidate,
+    batches: Sequence[Batch],
+    origin: Origin,
+    timed: bool = False,
+    recorded: Iterable[Outputs] | None = None,
+) -> tuple[DriftRecord, LatencyRecord | None]:
+    """Drift on `batches`, and latency on the first of them if it is asked for or gated."""
+    timed = timed or job.config.gates.max_latency_ratio is not None
+    original = None
+    if recorded is None or timed:
+        reference = Reference(job, batches, timed)
+        original, recorded = reference.session, recorded or reference.outputs
+    session, seed = candidate.session, job.config.seed
+    drift = compare(recorded, session, batches, origin=origin, metrics=job.metrics, seed=seed)
+    return drift, measure_latency(original, session, batches[0]) if original else None
+
+
+def _options(model: ir.Model, runtime: Runtime, timed: bool = False) -> ort.SessionOptions:
+    options = session_options(runtime)
+    weight_bytes = sum(tensor.nbytes for _, tensor in storage.initializers(model))
+    if weight_bytes >= _UNPACKED_FROM_BYTES and not timed:
+        options.add_session_config_entry("session.disable_prepacking", "1")
+    return options

@@ -1,0 +1,108 @@
+"""The `quantcli` command, and the one place where errors become messages and exit codes."""
+
+import errno
+import signal
+import sys
+import threading
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib import import_module
+from types import FrameType
+from typing import Any
+
+import click
+
+from quantcli import __version__
+from quantcli.cli import options
+from quantcli.core.errors import QuantcliError
+from quantcli.core.spelling import did_you_mean
+from quantcli.reports.blocks import visible
+
+_COMMANDS = ("calibrate", "quant-embedding", "fuse", "compare", "inspect", "batch", "config")
+_SIGNALLED = 128
+
+
+class _Terminated(KeyboardInterrupt):
+    """SIGTERM, which unwinds as Ctrl-C does."""
+
+
+class _Commands(click.Group):
+    """Finds each command in the module of its name, when it is needed."""
+
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(_COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in _COMMANDS:
+            return None
+        module = import_module(f"quantcli.cli.{cmd_name.replace('-', '_')}")
+        command: click.Command = module.command
+        return command
+
+    def resolve_command(self, ctx: click.Context, args: list[str]) -> Any:
+        if args[0] not in _COMMANDS and not args[0].startswith("-") and not ctx.resilient_parsing:
+            ctx.fail(f"No such command {args[0]!r}.{did_you_mean(args[0], _COMMANDS)}")
+        return super().resolve_command(ctx, args)
+
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            with _unwinding_on_sigterm():
+                return super().invoke(ctx)
+        except (click.ClickException, click.exceptions.Exit, click.Abort):
+            raise
+        except KeyboardInterrupt as stop:
+            click.echo("Interrupted.", err=True)
+            number = signal.SIGTERM if isinstance(stop, _Terminated) else signal.SIGINT
+            ctx.exit(_SIGNALLED + number)
+        except Exception as error:
+            code = error.exit_code if isinstance(error, QuantcliError) else QuantcliError.exit_code
+            if code == QuantcliError.exit_code and ctx.meta.get(options.VERBOSE):
+                traceback.print_exc(file=sys.stderr)
+            lines = _explained(error).split("\n")
+            click.echo("Error: " + "\n  ".join(map(visible, lines)), err=True)
+            ctx.exit(code)
+
+
+def _explained(error: Exception) -> str:
+    if isinstance(error, QuantcliError):
+        return str(error)
+    if isinstance(error, MemoryError):
+        return "Out of memory. Use smaller batches, or a machine with more memory."
+    if isinstance(error, OSError):
+        where = f"{error.filename}: " if error.filename else ""
+        remedy = "Check the file and its permissions."
+        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            remedy = "Free some space, or point TMPDIR, where scratch files go, at a larger disk."
+        return f"{where}{error.strerror or error}. {remedy}"
+    return (
+        f"{type(error).__name__}: {error}. This is a fault of quantcli; "
+        "please report it with the traceback that -v shows."
+    )
+
+
+@contextmanager
+def _unwinding_on_sigterm() -> Iterator[None]:
+    def stop(number: int, frame: FrameType | None) -> None:
+        raise _Terminated
+
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    previous = signal.signal(signal.SIGTERM, stop)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, previous)
+
+
+@click.group(
+    cls=_Commands,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+    epilog=options.example("quantcli calibrate model.onnx --data samples/ -o model.int8.onnx")
+    + "\n\nExit codes: 0 done; 1 a gate failed; 2 bad usage, config, model or data; "
+    "3 a fault of quantcli or the machine.",
+)
+@click.version_option(__version__, prog_name="quantcli", message="%(prog)s %(version)s")
+def main() -> None:
+    """Make ONNX models small without making them worse."""

@@ -1,0 +1,81 @@
+"""The arguments and flags that several commands share."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar
+
+import click
+
+F = TypeVar("F", bound=Callable[..., Any])
+VERBOSE = "quantcli.verbose"
+
+# Whoever reads a path says what is wrong with it, so click only completes the name.
+PATH = click.Path(path_type=Path, readable=False)
+
+
+def example(*commands: str) -> str:
+    """An epilog that click leaves unwrapped."""
+    lines = "".join(f"\n  {command}" for command in commands)
+    return f"\b\nExample{'s' if len(commands) > 1 else ''}:{lines}"
+
+
+def _stacked(*decorators: Callable[[Any], Any]) -> Callable[[F], F]:
+    def apply(function: F) -> F:
+        for decorator in reversed(decorators):
+            function = decorator(function)
+        return function
+
+    return apply
+
+
+def _note_verbose(ctx: click.Context, _: click.Parameter, value: bool) -> bool:
+    ctx.meta[VERBOSE] = value
+    return value
+
+
+def data(help: str, required: bool = False) -> Callable[[F], F]:
+    """`--data`, as a string, since it may be `file.py:function`."""
+    path = click.Path(readable=False)
+    return click.option("--data", type=path, required=required, help=help)
+
+
+model = click.argument("model", type=PATH)
+output = click.option(
+    "-o", "--output", type=PATH, metavar="FILE", required=True, help="Where to write the model."
+)
+keep_failed = click.option(
+    "--keep-failed", is_flag=True, help="Write the model even if a gate fails."
+)
+verbosity = _stacked(
+    click.option("-q", "--quiet", is_flag=True, help="Print only warnings and errors."),
+    click.option(
+        "-v",
+        "--verbose",
+        is_flag=True,
+        callback=_note_verbose,
+        help="List every layer, and show the traceback of a fault.",
+    ),
+)
+running = _stacked(
+    click.option(
+        "--report",
+        "reports",
+        type=PATH,
+        metavar="FILE",
+        multiple=True,
+        help="Write a .json, .html, .md or .xml (JUnit) report. Repeatable.",
+    ),
+    click.option("--threads", type=int, metavar="N", help="Threads to use.  [default: all cores]"),
+    click.option("--provider", metavar="NAME", help="onnxruntime's provider.  [default: CPU]"),
+    verbosity,
+)
+# Every flag here is taken care of by `run`.
+shared = _stacked(
+    click.option("-c", "--config", type=PATH, metavar="FILE", help="YAML settings; flags win."),
+    click.option("--min-sqnr", type=float, metavar="DB", help="Fail if an output is under this."),
+    click.option(
+        "--baseline", type=PATH, metavar="FILE", help="Fail on falling behind this JSON report."
+    ),
+    click.option("--seed", type=int, metavar="N", help="For every random choice.  [default: 0]"),
+    running,
+)

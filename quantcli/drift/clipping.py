@@ -1,0 +1,82 @@
+"""What each activation quantizer of a finished model does to the values that reach it."""
+
+import math
+from collections.abc import Iterator, Sequence
+from itertools import islice
+
+import numpy as np
+import onnx_ir as ir
+
+from quantcli.core.arithmetic import Grid, sqnr_db
+from quantcli.core.progress import step
+from quantcli.core.samples import Array, Batch, InputSpec
+from quantcli.graph.record import ObservedRecord
+from quantcli.graph.session import Runtime, Session, input_specs
+from quantcli.graph.taps import tapped
+
+_RUNS = 16
+_BINS = 48
+# The histogram reaches this far past each end of the grid; its last bins hold what is beyond.
+_MARGIN = 0.25
+_RELU6 = 6.0
+
+
+class _Watch:
+    def __init__(self, grid: Grid) -> None:
+        self.grid = grid
+        margin = _MARGIN * (grid.high - grid.low)
+        self.span = grid.low - margin if grid.low else 0.0, grid.high + margin
+        self.counts = np.zeros(_BINS, np.int64)
+        self.clipped, self.signal, self.noise = 0, 0.0, 0.0
+
+    def add(self, tensor: Array) -> None:
+        grid, values = self.grid, tensor[np.isfinite(tensor)]
+        # Tools drop a Relu or Relu6 and leave its work to the quantizer: that is not an error.
+        if grid.low == 0:
+            values = values.clip(
+                0, _RELU6 if math.isclose(grid.high, _RELU6, rel_tol=1e-4) else None
+            )
+        self.counts += np.histogram(values.clip(*self.span), _BINS, self.span)[0]
+        outside = (values < grid.low - grid.scale / 2) | (values > grid.high + grid.scale / 2)
+        self.clipped += int(np.count_nonzero(outside))
+        self.signal += float(np.square(values, dtype=np.float64).sum())
+        self.noise += float(np.square(values - grid.snap(values), dtype=np.float64).sum())
+
+    def record(self) -> ObservedRecord:
+        return ObservedRecord(
+            sqnr_db=sqnr_db(self.signal, self.noise),
+            grid=(self.grid.low, self.grid.high),
+            clipped=self.clipped / int(self.counts.sum()),
+            span=self.span,
+            counts=tuple(self.counts.tolist()),
+        )
+
+
+def observe(
+    model: ir.Model, grids: Sequence[tuple[str, Grid]], batches: Sequence[Batch], runtime: Runtime
+) -> dict[tuple[str, Grid], ObservedRecord]:
+    """Watch the named float32 tensors, each against a grid, on the first few samples."""
+    if not grids:
+        return {}
+    watches = {key: _Watch(key[1]) for key in grids}
+    with step("Looking inside the candidate"):
+        opened, outputs = tapped(model, dict.fromkeys(name for name, _ in grids))
+        session = Session(opened, runtime)
+        for batch in islice(_singly(batches, input_specs(model)), _RUNS):
+            seen = session.run(batch, list(outputs.values()))
+            for (name, _), watch in watches.items():
+                found = seen[outputs[name]]
+                for tensor in found if isinstance(found, list) else [found]:
+                    watch.add(tensor)
+    return {key: watch.record() for key, watch in watches.items() if watch.counts.any()}
+
+
+def _singly(batches: Sequence[Batch], specs: Sequence[InputSpec]) -> Iterator[Batch]:
+    """One sample at a time where the model allows, since every tensor is in memory at once."""
+    free = all(not spec.shape or not isinstance(spec.shape[0], int) for spec in specs)
+    for batch in batches:
+        if free and all(array.shape[:1] == (batch.size,) for array in batch.feeds.values()):
+            for i in range(batch.size):
+                yield Batch({k: v[i : i + 1] for k, v in batch.feeds.items()}, 1, batch.source)
+        else:
+            yield batch

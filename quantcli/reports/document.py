@@ -1,0 +1,61 @@
+"""A whole report as one page of blocks, from which each format for people is drawn."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import PurePath
+
+from quantcli.api.report import Report
+from quantcli.reports.blocks import Block, Facts, Note
+from quantcli.reports.views import calibration, drift, gates, inspection, summary
+
+
+@dataclass(frozen=True)
+class Page:
+    """`details` are for look-up: the terminal shows them only with -v."""
+
+    title: str
+    verdict: Note
+    blocks: Sequence[Block]
+    warnings: Sequence[Note] = ()
+    details: Sequence[Block] = ()
+
+
+def title_of(report: Report) -> str:
+    """The command and the model's file name."""
+    return f"quantcli {report.command}: {PurePath(report.reference.path).name}"
+
+
+def page_of(report: Report) -> Page:
+    """Sizes, drift and gates, then what the command did."""
+    facts = summary.facts(report)
+    work: list[Block] = []
+    if report.embedding:
+        work += _view("embedding", report.embedding)
+    if report.fusion:
+        work += _view("fusion", report.fusion)
+    details: list[Block] = []
+    if report.calibration:
+        facts += calibration.facts(report.calibration)
+        # Here tables and fusions are steps on the way.
+        work, details = calibration.blocks(report.calibration, report.kernels), work
+    if report.inspection:
+        if report.command == "inspect":
+            facts += inspection.facts(report.inspection)
+            work += inspection.contents(report.inspection)
+        work += inspection.quantization(report.inspection, report.kernels)
+    measured = drift.blocks(report.drift) if report.drift else []
+    return Page(
+        title_of(report),
+        summary.verdict(report),
+        [Facts(facts), *measured, *gates.blocks(report.gates, report.changes), *work],
+        [Note(text, "bad" if text in report.alerts else "warn") for text in report.warnings],
+        details,
+    )
+
+
+def _view(name, record):
+    from importlib import import_module
+    from importlib.util import find_spec
+
+    module = f"quantcli.reports.views.{name}"
+    return import_module(module).blocks(record) if find_spec(module) else []

@@ -1,0 +1,89 @@
+"""JUnit XML, which CI systems show as test results: one case for each gate."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from xml.etree.ElementTree import Element, SubElement, indent, tostring
+
+from quantcli.api.report import Report
+from quantcli.drift.record import Verdict
+from quantcli.reports.blocks import visible
+from quantcli.reports.views.gates import figure_form
+
+
+@dataclass(frozen=True)
+class Case:
+    """One check, which passed unless it has a failure, an error or a reason to be skipped."""
+
+    name: str
+    failure: str | None = None
+    error: str | None = None
+    skipped: str | None = None
+    output: str = ""
+
+
+@dataclass(frozen=True)
+class Suite:
+    """The checks of one run."""
+
+    name: str
+    cases: Sequence[Case]
+    seconds: float = 0.0
+    warnings: Sequence[str] = ()
+
+
+def suite_of(report: Report, name: str) -> Suite:
+    """A run without gates is one case, since CI systems take an empty file for a fault."""
+    cases = [
+        Case(gate.title, None if gate.passed else _finding(gate), output=_finding(gate))
+        for gate in report.gates
+    ]
+    return Suite(name, cases or [Case(report.command)], report.seconds, report.warnings)
+
+
+def _finding(gate: Verdict) -> str:
+    form, parts = figure_form(gate), []
+    for label, value in (
+        ("measured", gate.value),
+        ("limit", gate.limit),
+        ("baseline", gate.baseline),
+    ):
+        if value is not None:
+            parts.append(f"{label} {value:{form}}")
+    if gate.interval:
+        parts.append(f"95% interval {gate.interval[0]:{form}} to {gate.interval[1]:{form}}")
+    return ", ".join([*parts, gate.note] if gate.note else parts) or "no details"
+
+
+def render(suites: Sequence[Suite]) -> str:
+    """The document. `visible` also removes the characters that XML 1.0 cannot hold."""
+    every = [case for suite in suites for case in suite.cases]
+    root = Element("testsuites", _totals("quantcli", every, sum(suite.seconds for suite in suites)))
+    for suite in suites:
+        parent = SubElement(root, "testsuite", _totals(suite.name, suite.cases, suite.seconds))
+        for case in suite.cases:
+            _add_case(parent, case, suite.name)
+        if suite.warnings:
+            SubElement(parent, "system-err").text = "\n".join(map(visible, suite.warnings))
+    indent(root)
+    return f'<?xml version="1.0" encoding="UTF-8"?>\n{tostring(root, encoding="unicode")}\n'
+
+
+def _add_case(parent: Element, case: Case, suite: str) -> None:
+    element = SubElement(parent, "testcase", name=visible(case.name), classname=visible(suite))
+    for tag, text in (("failure", case.failure), ("error", case.error), ("skipped", case.skipped)):
+        if text is not None:
+            lines = [visible(line) for line in text.splitlines()] or [""]
+            SubElement(element, tag, message=lines[0]).text = "\n".join(lines)
+    if case.output:
+        SubElement(element, "system-out").text = visible(case.output)
+
+
+def _totals(name: str, cases: Sequence[Case], seconds: float) -> dict[str, str]:
+    return {
+        "name": visible(name),
+        "tests": str(len(cases)),
+        "failures": str(sum(case.failure is not None for case in cases)),
+        "errors": str(sum(case.error is not None for case in cases)),
+        "skipped": str(sum(case.skipped is not None for case in cases)),
+        "time": f"{seconds:.3f}",
+    }

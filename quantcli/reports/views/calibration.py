@@ -1,0 +1,165 @@
+"""What `calibrate` did to each layer, and what its methods and search gained."""
+
+from quantcli.calibration.record import (
+    ActivationRecord,
+    CalibrationRecord,
+    LayerRecord,
+    MethodRecord,
+    TuneRecord,
+)
+from quantcli.drift.record import KernelRecord
+from quantcli.reports.blocks import (
+    Block,
+    Cell,
+    Histogram,
+    Histograms,
+    Note,
+    Profile,
+    Table,
+    counted,
+    number,
+)
+from quantcli.reports.views.drift import decibels
+from quantcli.reports.views.summary import KERNEL_NAMES
+
+_BRIEF_ROWS = 5
+_BRIEF_FLOAT_ROWS = 3
+
+
+def facts(record: CalibrationRecord) -> list[tuple[str, str | Cell]]:
+    """Lines for the summary."""
+    rows: list[tuple[str, str | Cell]] = []
+    if record.samples:
+        text = counted(record.samples, "sample")
+        if record.steering_samples:
+            text += f", and {record.steering_samples:,} more to check choices on"
+        rows.append(("Fitted on", text + (f"; cache {record.cache}" if record.cache else "")))
+    if record.methods:
+        rows.append(("Methods", ", ".join(map(_method, record.methods))))
+    return rows
+
+
+def blocks(record: CalibrationRecord, kernels: KernelRecord | None) -> list[Block]:
+    """Layers with the most error first."""
+    kernel_of = {x.name: KERNEL_NAMES[x.kernel] for x in kernels.layers} if kernels else {}
+    layers = sorted(record.layers, key=lambda layer: layer.sqnr_db)
+    ports = [port for layer in record.layers for port in (layer.input, layer.output) if port]
+    tensors = {tensor.name: tensor for tensor in (*ports, *record.activations)}
+    activations = sorted(tensors.values(), key=lambda tensor: tensor.sqnr_db)
+    return [
+        Profile("Error by depth", [(layer.name, layer.sqnr_db) for layer in record.layers]),
+        _layers(layers, kernel_of, _BRIEF_FLOAT_ROWS if record.tune else _BRIEF_ROWS),
+        Table(
+            "Left in float",
+            ["layer", "type", "reason"],
+            [[layer.name, layer.op_type, layer.reason] for layer in record.left_in_float],
+            _BRIEF_FLOAT_ROWS,
+        ),
+        _alphas(activations),
+        *(_tuning(record.tune) if record.tune else ()),
+        Table(
+            "Methods",
+            ["method", "kept", "gain dB", "note"],
+            [
+                [
+                    method.name,
+                    "yes" if method.kept else "no",
+                    number(method.gain_db, "+.1f"),
+                    method.note,
+                ]
+                for method in record.methods
+            ],
+            brief=0,
+        ),
+        Histograms("Activations and their chosen ranges", [_histogram(t) for t in activations]),
+        _activations(activations),
+    ]
+
+
+def _method(method: MethodRecord) -> str:
+    name = method.name.replace("_", " ")
+    if not method.kept:
+        return f"{name} dropped"
+    return name if method.gain_db is None else f"{name} {method.gain_db:+.1f} dB"
+
+
+def _layers(layers: list[LayerRecord], kernel_of: dict[str, str], brief: int) -> Table:
+    columns = ["layer", "SQNR dB", "input scale", "zero point", "clipped", "kernel"]
+    extra = ["type", "input", "weights", "weight scales", "weight dB", "methods"]
+    rows: list[list[str | Cell]] = [
+        [
+            layer.name,
+            decibels(layer.sqnr_db),
+            number(layer.input.scale if layer.input else None, ".3g"),
+            number(layer.input.zero_point if layer.input else None, "d"),
+            number(layer.input.clipped if layer.input else None, ".2%"),
+            kernel_of.get(layer.name, "-"),
+            layer.op_type,
+            layer.input.dtype if layer.input else "-",
+            f"{layer.weight.dtype}/{layer.weight.granularity}",
+            scales(layer.weight.scale_min, layer.weight.scale_max),
+            decibels(layer.weight.sqnr_db),
+            ", ".join(layer.methods),
+        ]
+        for layer in layers
+    ]
+    return Table("Layers, most error first", columns + extra, rows, brief, len(columns))
+
+
+def scales(low: float | None, high: float | None) -> Cell:
+    """One scale, or the ends of many."""
+    if low is None or low == high:
+        return number(low, ".3g")
+    return Cell(f"{low:.2g}..{high:.2g}", high)
+
+
+def _activations(tensors: list[ActivationRecord]) -> Table:
+    columns = ["tensor", "SQNR dB", "type", "scale", "zero point", "low", "high", "clipped"]
+    rows: list[list[str | Cell]] = [
+        [
+            tensor.name,
+            decibels(tensor.sqnr_db),
+            tensor.dtype,
+            number(tensor.scale, ".3g"),
+            number(tensor.zero_point, "d"),
+            number(tensor.low),
+            number(tensor.high),
+            number(tensor.clipped, ".2%"),
+            tensor.observer,
+        ]
+        for tensor in tensors
+    ]
+    return Table("Activations", [*columns, "observer"], rows, brief=0)
+
+
+def _alphas(tensors: list[ActivationRecord]) -> Table:
+    rows: list[list[str | Cell]] = [
+        [tensor.name, number(tensor.alpha_before), number(tensor.alpha_after)]
+        for tensor in tensors
+        if tensor.alpha_after is not None
+    ]
+    return Table("PACT", ["tensor", "alpha before", "alpha after"], rows, _BRIEF_FLOAT_ROWS)
+
+
+def _histogram(tensor: ActivationRecord) -> Histogram:
+    caption = f"{tensor.sqnr_db:.1f} dB, {tensor.clipped:.2%} clipped, {tensor.observer}"
+    found = tensor.histogram
+    return Histogram(
+        tensor.name, caption, found.counts, (found.low, found.high), (tensor.low, tensor.high)
+    )
+
+
+def _tuning(tune: TuneRecord) -> list[Block]:
+    rows: list[list[str | Cell]] = [
+        [rank.name, decibels(rank.sqnr_db), rank.raised_to or "-"] for rank in tune.ranking
+    ]
+    raised = counted(sum(rank.raised_to is not None for rank in tune.ranking), "layer")
+    text = f"Raised {raised} in {counted(tune.trials, 'trial')}"
+    if not tune.met:
+        text += "; time ran out" if tune.timed_out else "; the gates could not be met"
+    text += f". The choices are in {tune.config_file}" if tune.config_file else "."
+    columns = ["layer", "output dB with it alone", "raised to"]
+    return [
+        Table("Tuning: layers by their effect on the output", columns, rows, _BRIEF_ROWS),
+        Note(text, "plain" if tune.met else "bad"),
+    ]

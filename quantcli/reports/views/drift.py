@@ -1,0 +1,76 @@
+"""Drift for each output."""
+
+import math
+from collections.abc import Callable
+
+from quantcli.drift.advice import DAMAGED_BELOW_DB
+from quantcli.drift.record import DriftRecord, Interval, OutputDrift
+from quantcli.reports.blocks import Block, Cell, Table, counted, number
+
+_BRIEF_ROWS = 4
+_FAIR_FROM_DB = 20.0
+_SAMPLES = {
+    "eval_data": "{} of --eval-data",
+    "held_out": "{} held out from --data",
+    "calibration": "{} that calibration also saw",
+    "data": "{} of --data",
+    "generated": "{}, made up",
+}
+
+
+def decibels(value: float | None) -> Cell:
+    """An SQNR, coloured where it is low."""
+    if value is None or value >= _FAIR_FROM_DB:
+        return number(value, ".1f")
+    return number(value, ".1f", "warn" if value >= DAMAGED_BELOW_DB else "bad")
+
+
+def span(interval: Interval | None, form: str) -> Cell:
+    """A confidence interval."""
+    if interval is None:
+        return Cell("-")
+    low, high = interval
+    return Cell(f"{low:{form}}..{high:{form}}", low)
+
+
+def blocks(drift: DriftRecord) -> list[Block]:
+    """Outputs, the worst first, with the columns that any of them fills."""
+    outputs = sorted(drift.outputs, key=_badness)
+    columns = {
+        title: cell
+        for title, cell in _COLUMNS.items()
+        if title == "SQNR dB" or any(cell(output).value is not None for output in outputs)
+    }
+    rows: list[list[str | Cell]] = []
+    for output in outputs:
+        name = Cell(output.name, tone="bad" if output.problem else "plain")
+        rows.append([name, *(cell(output) for cell in columns.values())])
+        for part in output.parts:
+            own = {"SQNR dB": decibels(part.sqnr_db), "cosine": number(part.cosine, ".5f")}
+            rows.append([output.name + part.where, *(own.get(title, "") for title in columns)])
+    title = "Drift on " + _SAMPLES[drift.data].format(counted(drift.samples, "sample"))
+    return [Table(title, ["output", *columns], rows, _BRIEF_ROWS)]
+
+
+def _badness(output: OutputDrift) -> float:
+    if output.problem:
+        return -math.inf
+    worst = output.worst_sqnr_db
+    return math.inf if worst is None or output.kind != "float" else worst
+
+
+def _accuracy(output: OutputDrift) -> Cell:
+    if not output.classifier or output.accuracy_before is None:
+        return Cell("-")
+    text = f"{output.accuracy_before:.1%} -> {output.accuracy_after:.1%}"
+    return Cell(text, output.accuracy_after)
+
+
+_COLUMNS: dict[str, Callable[[OutputDrift], Cell]] = {
+    "SQNR dB": lambda output: decibels(output.sqnr_db),
+    "95% CI": lambda output: span(output.intervals.get("sqnr_db"), ".1f"),
+    "cosine": lambda output: number(output.cosine, ".5f"),
+    "max error": lambda output: number(output.max_abs_error, ".3g"),
+    "top-1": lambda output: number(output.top1_agreement if output.classifier else None, ".1%"),
+    "accuracy": _accuracy,
+}

@@ -1,0 +1,50 @@
+"""The verdict on each gate, and what changed since the baseline."""
+
+from collections.abc import Sequence
+
+from quantcli.drift.record import Change, Verdict
+from quantcli.reports.blocks import Block, Cell, Note, Table, number
+from quantcli.reports.views.drift import span
+
+_BRIEF_ROWS = 4
+
+
+def blocks(gates: Sequence[Verdict], changes: Sequence[Change] | None) -> list[Block]:
+    """Failures first."""
+    gates = sorted(gates, key=lambda gate: (gate.passed, not gate.undecided))
+    failed = [gate for gate in gates if not gate.passed]
+    columns = ["gate", "limit", "measured", "95% CI", "baseline", "verdict"]
+    rows = [_row(gate) for gate in gates]
+    used = [i for i in range(len(columns)) if any(row[i].text != "-" for row in rows)]
+    rows = [[row[i] for i in used] for row in rows]
+    brief = max(_BRIEF_ROWS, min(len(failed), 2 * _BRIEF_ROWS))
+    found: list[Block] = [Table("Gates", [columns[i] for i in used], rows, brief)]
+    found += [Note(f"{g.title}: {g.note}", "bad") for g in failed[:_BRIEF_ROWS] if g.note]
+    if changes is not None:
+        differences = [[change.what, change.before, change.after] for change in changes]
+        title = "Changed since the baseline"
+        found.append(Table(title, ["what", "baseline", "now"], differences, _BRIEF_ROWS))
+    return found
+
+
+def _row(gate: Verdict) -> list[Cell]:
+    form = figure_form(gate)
+    outcome = Cell("FAIL", tone="bad")
+    if gate.passed:
+        outcome = Cell("pass, unsure", tone="warn") if gate.undecided else Cell("pass", tone="good")
+    return [
+        Cell(gate.title),
+        number(gate.limit, form),
+        number(gate.value, form),
+        span(gate.interval, form),
+        number(gate.baseline, form),
+        outcome,
+    ]
+
+
+def figure_form(gate: Verdict) -> str:
+    """A format with enough digits to tell the value from the limit."""
+    if gate.value is None or gate.limit is None or gate.value == gate.limit:
+        return ".6g" if "cosine" in gate.gate else ".4g"
+    forms = (f".{digits}g" for digits in range(6 if "cosine" in gate.gate else 4, 18))
+    return next(form for form in forms if format(gate.value, form) != format(gate.limit, form))

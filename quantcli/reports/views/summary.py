@@ -1,0 +1,73 @@
+"""The first lines of a report and its last: sizes, kernels, and the verdict."""
+
+from collections import Counter
+
+from quantcli.api.report import Report
+from quantcli.drift.record import KernelRecord
+from quantcli.reports.blocks import Cell, Note, Tone, counted, size
+
+KERNEL_NAMES = {
+    "integer": "integer",
+    "weight_only": "weight-only",
+    "simulated": "simulated",
+    "float": "float",
+}
+
+
+def facts(report: Report) -> list[tuple[str, str | Cell]]:
+    """What went in, what came out, and how it runs."""
+    before, after = report.reference, report.candidate
+    first, second = ("Reference", "Candidate") if report.command == "compare" else ("Model", "")
+    rows: list[tuple[str, str | Cell]] = [(first, before.path)]
+    if after and second:
+        rows.append((second, after.path))
+    sizes = size(before.bytes).text
+    if after:
+        sizes += f" -> {size(after.bytes).text} ({after.bytes / before.bytes:.1%})"
+    rows.append(("Size", sizes))
+    if report.kernels and report.kernels.layers and _is_about_kernels(report, report.kernels):
+        rows.append(("Kernels", _kernels(report.kernels)))
+    if latency := report.latency:
+        times = f"{latency.before_ms:.3g} ms -> {latency.after_ms:.3g} ms"
+        rows.append(("Latency", f"{times} ({latency.ratio:.2f} of the original's)"))
+    if report.calibration and report.embedding and (tables := report.embedding.tables):
+        worst = min(table.sqnr_db for table in tables)
+        rows.append(("Tables", f"{len(tables)} compressed, the worst at {worst:.1f} dB"))
+    return rows
+
+
+def _is_about_kernels(report: Report, kernels: KernelRecord) -> bool:
+    quantized = any(layer.kernel != "float" for layer in kernels.layers)
+    return quantized or report.command not in ("fuse", "quant-embedding")
+
+
+def _kernels(kernels: KernelRecord) -> Cell:
+    counts = Counter(layer.kernel for layer in kernels.layers)
+    text = f"{kernels.integer_layers} of {counted(len(kernels.layers), 'layer')} on integer kernels"
+    text += f" ({kernels.integer_share or 0:.1%} of weights)"
+    if counts["weight_only"]:
+        text += f", {counts['weight_only']} weight-only"
+    if counts["simulated"]:
+        text += f", {counts['simulated']} simulated in float"
+    if kernels.dynamic:
+        text += ", dynamic scales"
+    return Cell(text)
+
+
+def verdict(report: Report) -> Note:
+    """One line that says whether the result can be used, and where it is."""
+    failed = [gate.title for gate in report.gates if not gate.passed]
+    tone: Tone = "bad" if failed or report.alerts else "good"
+    if failed:
+        more = f" and {len(failed) - 2} more" if len(failed) > 2 else ""
+        text = f"FAILED: {', '.join(failed[:2])}{more}."
+    elif report.gates:
+        text = f"PASSED {counted(len(report.gates), 'gate')}"
+        text += ", WITH A WARNING." if report.alerts else "."
+    else:
+        text = "Done, WITH A WARNING." if report.alerts else "Done."
+    if report.written and report.candidate:
+        text += f" Wrote {report.candidate.path}" + (" (--keep-failed)." if failed else "")
+    elif report.candidate and report.command != "compare":
+        text += " No model was written."
+    return Note(text, tone)
