@@ -13,7 +13,7 @@ import numpy as np
 from quantcli.core.samples import Array
 
 Quantizer = Callable[[Array], tuple[Array, Array | None]]
-_FLOAT16_MAX = float(np.finfo(np.float16).max)
+FLOAT16_MAX = float(np.finfo(np.float16).max)
 
 
 @dataclass(frozen=True)
@@ -103,7 +103,7 @@ class Coding:
             direction = self.centre.astype(np.float64) / self.gain
             probe = direction / self.gain / max(direction @ direction, np.finfo(np.float64).tiny)
             shares = np.einsum("rc,c->r", rows, probe.astype(np.float32))
-            shares = np.clip(shares, -_FLOAT16_MAX, _FLOAT16_MAX).astype(np.float16)
+            shares = np.clip(shares, -FLOAT16_MAX, FLOAT16_MAX).astype(np.float16)
             rows = (rows - shares.astype(np.float32)[:, None] * self.centre) / self.gain
         if missing := self.blocks * self.stored_block - self.width:
             rows = np.pad(rows, ((0, 0), (0, missing)))

@@ -1,11 +1,14 @@
 """Compress every table of a model: find, survey, choose a coding, encode, rewrite the readers."""
 
+import math
 from collections.abc import Mapping
 
+import numpy as np
 import onnx_ir as ir
 
 from quantcli.config.schema import Config
 from quantcli.core.arithmetic import Grid, sqnr_db
+from quantcli.core.errors import ModelError
 from quantcli.embedding import codecs, quality
 from quantcli.embedding.decoder import decode_lookup
 from quantcli.embedding.finder import find_tables
@@ -14,6 +17,7 @@ from quantcli.embedding.record import EmbeddingRecord, HeadRecord, TableRecord
 from quantcli.embedding.stored import Stored, store_table, tensor_of
 from quantcli.embedding.survey import survey
 from quantcli.embedding.table import Table
+from quantcli.embedding.verify import check_decoder
 from quantcli.embedding.writer import MIN_OPSET, Writer
 from quantcli.graph.edit import Editor, opset, remove_unused
 from quantcli.graph.opset import raise_opset
@@ -38,11 +42,20 @@ def compress_tables(
 
 
 def _compress(editor: Editor, table: Table, head_grids: Mapping[str, Grid]) -> TableRecord:
-    coding = codecs.choose(table.settings.codec, survey(table))
-    stored, tally = store_table(editor, table, coding)
+    surveyed = survey(table)
+    with np.errstate(over="ignore", invalid="ignore"):
+        coding = codecs.choose(table.settings.codec, surveyed)
+        stored, tally = store_table(editor, table, coding, surveyed.peak)
+    if not math.isfinite(tally.noise):
+        raise ModelError(
+            f"Table {table.name!r} reaches {surveyed.peak:.3g}, and overflows when decoded. "
+            "Set `threshold`, or list the table under `exclude`."
+        )
     for lookup, mask in zip(table.lookups, table.lookup_masks, strict=True):
         write = Writer(editor, lookup.node)
-        write.replace_anchor(decode_lookup(write, stored, lookup, mask))
+        decoded = decode_lookup(write, stored, lookup, mask)
+        check_decoder(editor.model, stored, lookup, mask, decoded)
+        write.replace_anchor(decoded)
     heads = tuple(
         rewrite_head(Writer(editor, head.node), stored, head, head_grids.get(head.node.name or ""))
         for head in table.tied

@@ -4,9 +4,10 @@ import numpy as np
 import onnx_ir as ir
 
 from quantcli.core.samples import Array
+from quantcli.embedding.coding import FLOAT16_MAX
 from quantcli.embedding.stored import Stored, row_layout, tensor_of
 from quantcli.embedding.table import Reader
-from quantcli.embedding.writer import Writer, ints
+from quantcli.embedding.writer import Writer, floats, ints
 
 _FLOAT = ir.DataType.FLOAT
 Shape = tuple[int, ...]
@@ -16,10 +17,7 @@ def decode_lookup(write: Writer, stored: Stored, lookup: Reader, mask: Array | N
     """What the Gather `lookup` gives, computed from the codes."""
     table, ids = stored.table, lookup.node.inputs[1]
     assert ids is not None
-    if table.flat:
-        values = _pool_values(write, stored, ids)
-    else:
-        values = decode_rows(write, stored, ids)
+    values = (_pool_values if table.flat else decode_rows)(write, stored, ids)
     if mask is not None:
         factors = mask if table.flat else mask[:, None]
         values = write.op("Mul", values, write.op("Gather", factors, ids))
@@ -28,7 +26,14 @@ def decode_lookup(write: Writer, stored: Stored, lookup: Reader, mask: Array | N
     values = _reshape(write, values, ids, () if table.flat else (table.width,), row_shape)
     if list(lookup.order) != [table.axis, *row_axes]:
         values = write.op("Transpose", values, perm=_output_order(lookup, ids, row_axes))
-    return write.cast(values, _FLOAT, lookup.dtype)
+    return narrowed(write, stored, values, lookup.dtype)
+
+
+def narrowed(write: Writer, stored: Stored, values: ir.Value, dtype: ir.DataType) -> ir.Value:
+    """Decoded values in the reader's type, where rounding error must not make them infinite."""
+    if dtype == ir.DataType.FLOAT16 and stored.peak > FLOAT16_MAX / 2:
+        values = write.op("Clip", values, floats(-FLOAT16_MAX), floats(FLOAT16_MAX))
+    return write.cast(values, _FLOAT, dtype)
 
 
 def decode_rows(write: Writer, stored: Stored, ids: ir.Value | None) -> ir.Value:
@@ -107,7 +112,7 @@ def _reshape(write: Writer, x: ir.Value, ids: ir.Value | None, old: Shape, new: 
         return x
     if ids is None:
         return write.op("Reshape", x, ints([0, *new]))
-    # Exporters get the declared shapes inside loops wrong, and a Gather never minded.
+    # Nothing enforces the shapes that a loop body declares, and a Gather never minded them.
     if ids.shape is not None and ids.graph is write.editor.model.graph:
         return write.op("Reshape", x, ints([0] * len(ids.shape) + list(new)))
     return write.op("Reshape", x, write.op("Concat", write.op("Shape", ids), ints(new), axis=0))

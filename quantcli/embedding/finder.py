@@ -65,7 +65,7 @@ def find_tables(model: ir.Model, config: Config) -> tuple[list[Table], list[Skip
         else:
             name = candidate.root.name or ""
             skipped.append(Skipped(name=name, shape=candidate.shape, reason=found))
-    return tables, skipped
+    return tables, skipped + list(_computed(model))
 
 
 def table_names(model: ir.Model) -> list[str]:
@@ -88,6 +88,19 @@ def _candidates(model: ir.Model) -> Iterator[_Candidate]:
         products = [r for r in found if read.is_product(r)]
         others = [r for r in found if r not in lookups and r not in products]
         yield _Candidate(root, root.const_value, lookups, products, others, exposed)
+
+
+def _computed(model: ir.Model) -> Iterator[Skipped]:
+    """Large constants that are looked up only after operators that cannot be seen through."""
+    gathers = (n for n in model.graph.all_nodes() if is_op(n, "Gather") and not is_decoder(n))
+    for value in dict.fromkeys(node.inputs[0] for node in gathers):
+        if value is None or (node := value.producer()) is None or read.origin(value) is not None:
+            continue
+        for source in read.constant_sources(value, steps=4) or ():
+            tensor = source.const_value
+            if tensor is not None and tensor.dtype in read.FLOATS and tensor.size >= MIN_VALUES:
+                reason = f"it is looked up only after {node.op_type} {node.name!r}"
+                yield Skipped(name=source.name or "", shape=tensor.shape.numpy(), reason=reason)
 
 
 def _unfit(candidate: _Candidate) -> str | None:

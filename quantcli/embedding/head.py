@@ -10,7 +10,8 @@ import numpy as np
 import onnx_ir as ir
 
 from quantcli.core.arithmetic import SMALLEST_SCALE, Grid
-from quantcli.embedding.decoder import decode_rows, row_levels, trimmed
+from quantcli.core.targets import TARGETS
+from quantcli.embedding.decoder import decode_rows, narrowed, row_levels, trimmed
 from quantcli.embedding.record import HeadRecord
 from quantcli.embedding.stored import Stored, row_layout, tensor_of
 from quantcli.embedding.table import Reader
@@ -54,7 +55,7 @@ def _float_head(write: Writer, stored: Stored, head: Reader) -> None:
     weight = decode_rows(write, stored, None)
     if head.order[0] != stored.table.axis:
         weight = write.op("Transpose", weight, perm=[1, 0])
-    head.node.replace_input_with(head.index, write.cast(weight, _FLOAT, head.dtype))
+    head.node.replace_input_with(head.index, narrowed(write, stored, weight, head.dtype))
     attributes = {name: found.value for name, found in head.node.attributes.items()}
     write.replace_anchor(write.op(head.node.op_type, *head.node.inputs, **attributes))
 
@@ -70,10 +71,10 @@ def _integer_product(write: Writer, stored: Stored, x: ir.Value, grid: Grid | No
     weight = write.op("Transpose", write.cast(levels, dtype, ir.DataType.INT8), perm=[1, 0])
     scaled = x if stored.gain is None else write.op("Mul", x, stored.gain)
     codes, step = _two_codes(write, stored, write.along("Unsqueeze", scaled, -2), grid)
-    sums = write.op("MatMulInteger", codes, weight, np.array(_ZERO, np.uint8))
+    sums = _sums(write, codes, weight, TARGETS[stored.table.settings.target].symmetric)
     # [..., 1, 2] @ [..., 2, rows] weighs and adds the two terms in one pass over the output.
     steps = write.op("Mul", step, floats([[1, 1 / _FINE]]))
-    y = write.op("MatMul", steps, write.op("Cast", sums, to=int(_FLOAT)))
+    y = write.op("MatMul", steps, sums)
     y = write.along("Squeeze", y, -2)
     if stored.scales is not None:
         y = write.op("Mul", y, across(stored.scales))
@@ -86,7 +87,7 @@ def _integer_product(write: Writer, stored: Stored, x: ir.Value, grid: Grid | No
 def _two_codes(
     write: Writer, stored: Stored, x: ir.Value, grid: Grid | None
 ) -> tuple[ir.Value, ir.Value]:
-    """uint8 codes [..., 2, width] of x [..., 1, width], and the coarse step."""
+    """The codes [..., 2, width] of x [..., 1, width], and the coarse step."""
     if grid is None:
         reach = write.along("ReduceMax", write.op("Abs", x), -1)
         step = write.op("Div", write.op("Max", reach, floats(SMALLEST_SCALE)), floats(_TOP))
@@ -97,5 +98,15 @@ def _two_codes(
     units = write.op("Clip", write.op("Div", x, step), floats(-_TOP), floats(_TOP))
     coarse = write.op("Round", units)
     fine = write.op("Round", write.op("Mul", write.op("Sub", units, coarse), floats(_FINE)))
-    both = write.op("Add", write.op("Concat", coarse, fine, axis=-2), floats(_ZERO))
-    return write.op("Cast", both, to=int(ir.DataType.UINT8)), step
+    return write.op("Concat", coarse, fine, axis=-2), step
+
+
+def _sums(write: Writer, codes: ir.Value, weight: ir.Value, symmetric: bool) -> ir.Value:
+    """Whole numbers in float32 times int8 weights, in float32."""
+    if symmetric:  # such runtimes know integer products only as int8 QDQ
+        unit = floats(1), np.array(0, np.int8)
+        codes = write.op("DequantizeLinear", write.op("QuantizeLinear", codes, *unit), *unit)
+        return write.op("MatMul", codes, write.op("DequantizeLinear", weight, *unit))
+    unsigned = write.cast(write.op("Add", codes, floats(_ZERO)), _FLOAT, ir.DataType.UINT8)
+    sums = write.op("MatMulInteger", unsigned, weight, np.array(_ZERO, np.uint8))
+    return write.cast(sums, ir.DataType.INT32, _FLOAT)

@@ -9,7 +9,7 @@ import onnx_ir as ir
 from quantcli.core.samples import Array
 from quantcli.embedding.record import Kind
 from quantcli.embedding.table import Reader
-from quantcli.graph.edit import attribute, is_constant, is_op
+from quantcli.graph.edit import attribute, is_constant, is_op, subgraphs
 
 FLOATS = (ir.DataType.FLOAT, ir.DataType.FLOAT16, ir.DataType.BFLOAT16, ir.DataType.DOUBLE)
 _POOLS = ("ReduceSum", "ReduceMean", "ReduceMax")
@@ -36,6 +36,17 @@ def origin(value: ir.Value | None) -> ir.Value | None:
     return value
 
 
+def constant_sources(value: ir.Value, steps: int) -> list[ir.Value] | None:
+    """The constants that alone determine `value`, at most `steps` nodes back; or None."""
+    if is_constant(value):
+        return [value]
+    node = value.producer()
+    if node is None or not steps or any(subgraphs(node)):
+        return None
+    found = [constant_sources(v, steps - 1) for v in node.inputs if v is not None]
+    return None if None in found else list(dict.fromkeys(v for part in found for v in part or ()))
+
+
 def _claim_to_be_table(value: ir.Value) -> tuple[int, int]:
     """Of two constant factors the table is the larger, or else the one with more variety."""
     assert value.const_value is not None
@@ -47,14 +58,14 @@ def readers(root: ir.Value) -> tuple[list[Reader], bool]:
     assert root.const_value is not None
     found, exposed = [], False
     order = tuple(range(len(root.const_value.shape)))
-    pending = [(root, Reader(node, i, order, root.const_value.dtype)) for node, i in root.uses()]
-    for _, reader in pending:
+    pending = [Reader(node, i, order, root.const_value.dtype) for node, i in root.uses()]
+    for reader in pending:
         onward = _through(reader, root)
         if onward is None:
             found.append(reader)
             continue
         view = reader.node.outputs[0]
-        pending += [(view, replace(onward, node=node, index=i)) for node, i in view.uses()]
+        pending += [replace(onward, node=node, index=i) for node, i in view.uses()]
         exposed |= view.is_graph_output()
     return found, exposed or root.is_graph_output()
 

@@ -21,6 +21,7 @@ class Stored:
 
     table: Table
     coding: Coding
+    peak: float
     codes: ir.Value
     levels: ir.Value | None
     scales: ir.Value | None
@@ -46,7 +47,7 @@ def row_layout(coding: Coding) -> tuple[int, ...]:
     return (*blocks, coding.stored_block)
 
 
-def store_table(editor: Editor, table: Table, coding: Coding) -> tuple[Stored, Tally]:
+def store_table(editor: Editor, table: Table, coding: Coding, peak: float) -> tuple[Stored, Tally]:
     """Encode `table` into new initializers, and measure the error on the way."""
     tally = Tally(coding.threshold)
     scale_type = coding.scale_type
@@ -63,7 +64,7 @@ def store_table(editor: Editor, table: Table, coding: Coding) -> tuple[Stored, T
         shape,
     )
     if codes.nbytes < storage.STORED_FROM_BYTES:
-        codes = ir.tensor(codes.numpy().copy())
+        codes = storage.in_memory(codes)
     levels = coding.byte_levels()
     if scales is not None:
         scales = scales.reshape(-1) if table.flat else scales.reshape(table.height, *blocks, 1)
@@ -75,7 +76,8 @@ def store_table(editor: Editor, table: Table, coding: Coding) -> tuple[Stored, T
         name: None if part is None else editor.constant(part, f"{table.name}_{name}")
         for name, part in parts.items()
     }
-    return Stored(table, coding, editor.constant(codes, f"{table.name}_codes"), **values), tally
+    stored_codes = editor.constant(codes, f"{table.name}_codes")
+    return Stored(table, coding, peak, stored_codes, **values), tally
 
 
 def _encode(

@@ -8,6 +8,7 @@ from quantcli.embedding.codecs import abs_max, block, codebook, log, row
 from quantcli.embedding.codecs.scaled import within_budget
 from quantcli.embedding.coding import Coding
 from quantcli.embedding.survey import Survey
+from quantcli.embedding.table import Table
 
 CODECS: dict[str, Callable[[Survey], Iterable[Coding]]] = {
     "row": row.fit,
@@ -17,7 +18,7 @@ CODECS: dict[str, Callable[[Survey], Iterable[Coding]]] = {
     "log": log.fit,
 }
 # Each step that a decoder has to take costs lookup time, so it has to gain this much.
-_WORTH_A_STEP_DB = 0.25
+_WORTH_A_STEP_DB = 0.1
 
 
 def choose(codec: str, table: Survey) -> Coding:
@@ -29,13 +30,26 @@ def choose(codec: str, table: Survey) -> Coding:
         # does not show that those columns need finer steps, but the head's output does.
         offered = [c for c in offered if c.suits_integer_head] or offered
         offered = [c for c in offered if c.centre is not None] or offered
-    # A table too narrow or too small for the budget still gets a scale for each row.
-    allowed = offered[:1] + [coding for coding in offered[1:] if within_budget(coding, table)]
+    # The first is the plainest, and stands even where a narrow row or `block_size` costs more.
+    plainest = offered[0].stored_bytes(table.height) * 1.01
+    allowed = [
+        coding
+        for coding in offered
+        if within_budget(coding, table) or coding.stored_bytes(table.height) <= plainest
+    ]
     return min(allowed, key=lambda c: _error_db(c, table) + _WORTH_A_STEP_DB * c.steps)
 
 
+def uses_block_size(table: Table) -> bool:
+    """Whether a `block_size` in the table's settings has an effect."""
+    codec = table.settings.codec
+    if codec == "auto":
+        return not table.tied
+    return codec in ("block", "codebook") or (codec == "row" and table.flat)
+
+
 def _contenders(table: Survey) -> list[str]:
-    if table.block_size is not None:
+    if table.block_size is not None and not table.tied:
         return ["block", "codebook"] if table.thorough else ["block"]
     if not table.thorough:
         return ["row"] if table.bits == 8 else ["row", "block"]

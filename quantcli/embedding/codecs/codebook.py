@@ -50,8 +50,8 @@ class _Learned:
 
 
 def fit(table: Survey) -> Iterator[Coding]:
-    """Under the smallest blocks that keep to the budget; whole rows for a tied table."""
-    whole_rows = table.tied and table.block_size is None
+    """At 4 bits, under the smallest blocks that keep to the budget, unless a head needs rows."""
+    whole_rows = table.block_size is None and (table.tied or table.bits == 8)
     unlearned = np.zeros(1 << table.bits, np.float32)
     for standardised in scaled.column_choices(table):
         options = [

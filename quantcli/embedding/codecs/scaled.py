@@ -1,4 +1,4 @@
-"""What the codecs with many scales share: the bit budget, column statistics and the scale search."""
+"""What the codecs with many scales share: the bit budget, column steps and the scale search."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
