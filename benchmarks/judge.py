@@ -1,0 +1,102 @@
+"""Judge quantized models with onnx and onnxruntime alone, so that no tool marks its own work.
+
+python -m benchmarks.judge kind FOLDER
+python -m benchmarks.judge score FOLDER MAX_BATCHES CANDIDATE.onnx...
+"""
+
+import json
+import statistics
+import sys
+import time
+from collections import Counter
+from itertools import cycle, islice
+from pathlib import Path
+
+import numpy as np
+import onnx
+import onnxruntime as ort
+
+from benchmarks.feeds import batches
+
+_TIMED_RUNS = 11
+
+
+def is_transformer(path: Path) -> bool:
+    """Whether the graph has attention, and more matrix products than convolutions."""
+    graph = onnx.load(path, load_external_data=False).graph
+    count = Counter(node.op_type for node in graph.node)
+    constants = {tensor.name for tensor in graph.initializer}
+    constants |= {node.output[0] for node in graph.node if node.op_type == "Constant"}
+    products = (node for node in graph.node if node.op_type == "MatMul")
+    spelled_out = count["Softmax"] and any(constants.isdisjoint(node.input) for node in products)
+    attention = spelled_out or any("Attention" in op_type for op_type in count)
+    return bool(attention) and count["MatMul"] + count["Gemm"] > count["Conv"]
+
+
+def _stored_bytes(path: Path) -> int:
+    graph = onnx.load(path, load_external_data=False).graph
+    entries = (entry for tensor in graph.initializer for entry in tensor.external_data)
+    files = {path, *(path.parent / entry.value for entry in entries if entry.key == "location")}
+    return sum(file.stat().st_size for file in files)
+
+
+def _session(path: Path, threads: int) -> ort.InferenceSession:
+    options = ort.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = threads, 4
+    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    return ort.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+
+
+def _speedup(original: ort.InferenceSession, candidate: ort.InferenceSession, data: list) -> float:
+    """The median over runs in turn, so that a change in the machine's load hits both alike."""
+
+    def seconds(session: ort.InferenceSession, feeds: dict) -> float:
+        start = time.thread_time()
+        session.run(None, feeds)
+        return time.thread_time() - start
+
+    runs = islice(cycle(data), 1 + _TIMED_RUNS)
+    ratios = [seconds(original, feeds) / seconds(candidate, feeds) for feeds in runs]
+    return statistics.median(ratios[1:])
+
+
+def score(folder: Path, max_batches: int | None, candidates: list[Path]) -> list[dict]:
+    """For each candidate: SQNR of the first output, size, and speed on one thread."""
+    model = folder / "model.onnx"
+    original = _session(model, threads=0)
+    inputs = [value.name for value in original.get_inputs()]
+    first = [original.get_outputs()[0].name]
+    data = list(islice(batches(folder / "eval", inputs), max_batches))
+    expected = [original.run(first, feeds)[0] for feeds in data]
+    signal = sum(np.square(output, dtype=np.float64).sum() for output in expected)
+    original = _session(model, threads=1)
+
+    def one(path: Path) -> dict:
+        candidate = _session(path, threads=0)
+        noise = sum(
+            np.square(candidate.run(first, feeds)[0].astype(np.float64) - output).sum()
+            for feeds, output in zip(data, expected, strict=True)
+        )
+        if not np.isfinite(noise):
+            raise ValueError("the output is not finite")
+        return {
+            "sqnr_db": float(10 * np.log10(signal / max(noise, 1e-30))),
+            "size": _stored_bytes(path) / _stored_bytes(model),
+            "speedup": _speedup(original, _session(path, threads=1), data),
+        }
+
+    scores = []
+    for path in candidates:
+        try:
+            scores.append(one(path))
+        except Exception as error:  # a model that does not run is a result too
+            scores.append({"error": " ".join(str(error).split())[:300]})
+    return scores
+
+
+if __name__ == "__main__":
+    action, folder = sys.argv[1], Path(sys.argv[2])
+    if action == "kind":
+        print(json.dumps({"transformer": is_transformer(folder / "model.onnx")}))
+    else:
+        print(json.dumps(score(folder, int(sys.argv[3]) or None, list(map(Path, sys.argv[4:])))))
