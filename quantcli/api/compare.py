@@ -7,7 +7,7 @@ from typing import Any
 from quantcli.api.conclude import conclude
 from quantcli.api.inspection import Observed, describe, observable_grids
 from quantcli.api.job import Job, PathLike, open_job
-from quantcli.api.measure import measure, open_candidate
+from quantcli.api.measure import measure
 from quantcli.api.report import ModelFile, Result
 from quantcli.config.resolve import ConfigSource, resolve
 from quantcli.core.errors import ModelError
@@ -15,7 +15,6 @@ from quantcli.core.samples import Batch
 from quantcli.core.spelling import did_you_mean
 from quantcli.data.open import DataSource, check_data_keys, notes_of, open_data
 from quantcli.drift.clipping import observe
-from quantcli.drift.record import Measurements
 from quantcli.graph.load import Source, load
 from quantcli.graph.session import input_specs
 
@@ -39,15 +38,13 @@ def compare(
         _check_interfaces(job.source, other)
         specs, limit = input_specs(job.source.model), resolved.max_samples
         batches = open_data(data, specs, resolved.data, max_samples=limit, seed=resolved.seed)
-        with open_candidate(other.model, None, job.runtime) as loaded:
-            drift, latency = measure(job, loaded, batches, "data")
-            kernels = loaded.finish()
+        measured = measure(job, other.model, None, batches, "data")
         observed, warnings = _look_inside(job, other, batches)
         ratio = other.stored_bytes / job.source.stored_bytes
         report = conclude(
             job,
             ModelFile(path=str(other.path), bytes=other.stored_bytes),
-            Measurements(size_ratio=ratio, drift=drift, kernels=kernels, latency=latency),
+            measured.model_copy(update={"size_ratio": ratio}),
             warnings=[*notes_of(batches), *warnings],
             inspection=describe(other.model, observed),
         )

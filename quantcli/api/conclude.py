@@ -32,12 +32,13 @@ def conclude(
         **dict(measured),
     }
     if job.baseline:
-        gates += regressions(job.baseline, measured, job.config.gates)
-        sections["changes"] = changes(job.baseline, Baseline(**facts))
+        now = Baseline(**facts, embedding=sections.get("embedding"))
+        gates += regressions(job.baseline, now, job.config.gates)
+        sections["changes"] = changes(job.baseline, now)
     if measured.drift:
         alerts = [*alerts, *advice.damage(measured.drift, job.command)]
         warnings = [*warnings, *advice.cautions(measured.drift, gates)]
-    if measured.kernels is None:
+    if measured.drift and measured.kernels is None:
         warnings = [*warnings, f"The kernels in use under {job.runtime.provider} are unknown."]
     return Report(
         passed=all(gate.passed for gate in gates),

@@ -9,7 +9,7 @@ import onnx_ir as ir
 
 from quantcli.api.conclude import conclude
 from quantcli.api.job import Job
-from quantcli.api.measure import Candidate, measure, open_candidate
+from quantcli.api.measure import measure, open_candidate
 from quantcli.api.report import ModelFile, Result
 from quantcli.calibration.record import CalibrationRecord
 from quantcli.core.errors import ModelError, QuantcliError
@@ -32,6 +32,7 @@ def deliver(
     origin: Origin = "data",
     *,
     measure_drift: bool = True,
+    runnable: bool = True,
     reference: Iterable[Outputs] | None = None,
     timed: bool = False,
     keep_failed: bool = False,
@@ -46,6 +47,7 @@ def deliver(
     """Write `model` to the job's output if it holds every gate on `batches`.
 
     Without `measure_drift` the original is not loaded, and `model` is run on one batch only.
+    Where the original is not `runnable`, neither is loaded.
     `reference` is the original's outputs for `batches`, where the caller has them already.
     """
     with ExitStack() as stack:
@@ -56,25 +58,23 @@ def deliver(
         with step("Writing the model"):
             written = stack.enter_context(staged(model, output, job.source))
         warnings = [*warnings, *written.warnings, *notes_of(batches)]
-        candidate = stack.enter_context(open_candidate(model, written.path, job.runtime))
-        drift = latency = kernels = None
+        measured = Measurements()
         try:
-            if batches and measure_drift:
-                drift, latency = measure(job, candidate, batches, origin, timed, reference)
-                verdicts = [*verdicts, *_finite(drift)]
-            else:
-                warnings += _try_out(candidate, batches, origin)
-            kernels = candidate.finish()
+            if runnable and batches and measure_drift:
+                measured = measure(job, model, written.path, batches, origin, timed, reference)
+            elif runnable:
+                measured, unchecked = _tried_out(job, model, written.path, batches, origin)
+                warnings += unchecked
         except ModelError as error:
             if all(verdict.passed for verdict in verdicts):
                 raise _blame(job, batches, error) from error
-            warnings += [str(error)]
+            warnings.append(str(error))
         size_ratio = written.stored_bytes / job.source.stored_bytes
         report = conclude(
             job,
             ModelFile(path=str(job.output or ""), bytes=written.stored_bytes),
-            Measurements(size_ratio=size_ratio, drift=drift, kernels=kernels, latency=latency),
-            verdicts,
+            measured.model_copy(update={"size_ratio": size_ratio}),
+            [*verdicts, *_finite(measured.drift)],
             warnings,
             alerts,
             calibration=calibration,
@@ -87,29 +87,32 @@ def deliver(
         return Result(report.model_copy(update={"written": True}))
 
 
-def _finite(drift: DriftRecord) -> list[Verdict]:
+def _finite(drift: DriftRecord | None) -> list[Verdict]:
     """The one gate that is always set: the result makes no NaN of its own."""
     return [
         Verdict(gate="finite_outputs", passed=False, output=output.name, note=output.problem or "")
-        for output in drift.outputs
+        for output in (drift.outputs if drift else ())
         if output.broken
     ]
 
 
-def _try_out(candidate: Candidate, batches: Sequence[Batch], origin: Origin) -> list[str]:
-    """Run one batch; return a warning if that was not possible."""
-    session = candidate.session
-    reason = "no inputs could be made up"
-    if batches:
+def _tried_out(
+    job: Job, model: ir.Model, path: Path, batches: Sequence[Batch], origin: Origin
+) -> tuple[Measurements, list[str]]:
+    """Load the result and run one batch, with a warning if there is none that it takes."""
+    with open_candidate(model, path, job.runtime) as candidate:
+        session = candidate.session
+        reason = None if batches else "no inputs could be made up"
         try:
-            session.run(batches[0])
+            if batches:
+                session.run(batches[0])
         except ModelError as error:
             if origin != "generated":
                 raise
             reason = str(error).rstrip(".")
-        else:
-            return []
-    return [f"The result loads, but has not been run ({reason}). Give --data to check it."]
+        del session
+        warning = f"The result loads, but has not been run ({reason}). Give --data to check it."
+        return Measurements(kernels=candidate.finish()), [warning] if reason else []
 
 
 def _blame(job: Job, batches: Sequence[Batch], error: ModelError) -> QuantcliError:

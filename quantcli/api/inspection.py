@@ -29,7 +29,7 @@ def describe(model: ir.Model, observed: Observed | None = None) -> InspectionRec
         TensorRecord(
             name=value.name or "",
             dtype=dtype_name(tensor.dtype) or "unknown",
-            shape=tensor.shape.numpy(),
+            shape=tuple(tensor.shape.numpy()),
             bytes=tensor.nbytes,
         )
         for value, tensor in storage.initializers(model)
@@ -89,8 +89,10 @@ def _record(quantizer: Quantizer, observed: Observed | None) -> QuantizerRecord:
 
 def _layer(layer: Layer, observed: Observed | None) -> QuantizedLayerRecord:
     stored, entering = quantizers.of_weight(layer), quantizers.of_input(layer)
-    weight = stored and stored.record().model_copy(update={"sqnr_db": stored.rounding_sqnr_db()})
-    given = entering and _record(entering, observed)
+    weight = None
+    if stored:
+        weight = stored.record().model_copy(update={"sqnr_db": stored.rounding_sqnr_db()})
+    given = _record(entering, observed) if entering else None
     parts = [side.sqnr_db for side in (weight, given) if side]
     noise = sum(10 ** (-part / 10) for part in parts if part is not None)
     known = observed is not None and parts and None not in parts

@@ -3,7 +3,7 @@
 import os
 import platform
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,9 +14,9 @@ import onnxruntime as ort
 from threadpoolctl import threadpool_limits
 
 from quantcli import __version__
+from quantcli.api.overwrite import check_not_input
 from quantcli.config.schema import Config
 from quantcli.core.errors import ConfigError
-from quantcli.core.files import check_writable
 from quantcli.core.progress import step
 from quantcli.core.spelling import did_you_mean
 from quantcli.drift.baseline import Baseline, read_baseline
@@ -53,9 +53,17 @@ class Job:
 
 @contextmanager
 def open_job(
-    command: str, model: PathLike, output: PathLike | None, config: Config, has_data: bool = True
+    command: str,
+    model: PathLike,
+    output: PathLike | None,
+    config: Config,
+    has_data: bool = True,
+    inputs: Iterable[object] = (),
 ) -> Iterator[Job]:
-    """Load `model` and check the request. Inside the block, `threads` limits numpy too."""
+    """Load `model` and check the request. Inside the block, `threads` limits numpy too.
+
+    `inputs` are the caller's data and config arguments, which `output` must not replace.
+    """
     started = time.monotonic()
     runtime = Runtime(config.threads, _provider(config.provider))
     gates = config.gates
@@ -69,7 +77,7 @@ def open_job(
     destination = None if output is None else Path(output)
     if destination is not None:
         check_destination(destination, source)
-        check_writable(destination, [gates.baseline] if gates.baseline else [])
+        check_not_input(destination, inputs, config)
     _check_output_names(config, source)
     metrics = load_metrics(gates)
     with ExitStack() as limits:

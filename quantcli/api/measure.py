@@ -3,18 +3,19 @@
 import tempfile
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from itertools import chain
 from pathlib import Path
 
 import onnx_ir as ir
 import onnxruntime as ort
 
 from quantcli.api.job import Job
-from quantcli.core.progress import step
+from quantcli.core.progress import step, track
 from quantcli.core.samples import Batch
 from quantcli.core.scratch import working_folder
 from quantcli.drift.compare import compare, measure_latency
-from quantcli.drift.outputs import Outputs, record_outputs, run_outputs
-from quantcli.drift.record import DriftRecord, KernelRecord, LatencyRecord, LayerKernel, Origin
+from quantcli.drift.outputs import Outputs, Recording, run_outputs
+from quantcli.drift.record import KernelRecord, LayerKernel, Measurements, Origin
 from quantcli.graph import kernels, storage
 from quantcli.graph.session import Runtime, Session, session_options
 
@@ -22,6 +23,8 @@ from quantcli.graph.session import Runtime, Session, session_options
 _UNPACKED_FROM_BYTES = 1 << 30
 # Two models this small can be loaded together, which saves writing the outputs of one to disk.
 _TOGETHER_BELOW_BYTES = 16 << 20
+# Outputs beyond this, such as a language model's logits, cost more to keep than the model does.
+_SPOOLED_BELOW_BYTES = 1 << 30
 
 
 class Candidate:
@@ -86,30 +89,42 @@ class Reference:
         with step("Loading the original"):
             session = Session(model, job.runtime, options=_options(model, job.runtime, timed))
         self.session = session if timed else None
-        self.outputs: Iterable[Outputs]
+        self.outputs: Iterable[Outputs] = run_outputs(session, batches)
         if timed or job.source.stored_bytes < _TOGETHER_BELOW_BYTES:
-            self.outputs = run_outputs(session, batches)
-        else:
-            self.outputs = record_outputs(session, batches)
+            return
+        running = run_outputs(session, track(batches, "Running the original"))
+        first = next(running)
+        expected_bytes = len(batches) * sum(array.nbytes for array in first.values())
+        if expected_bytes < max(job.source.stored_bytes, _SPOOLED_BELOW_BYTES):
+            self.outputs = Recording(chain([first], running))
 
 
 def measure(
     job: Job,
-    candidate: Candidate,
+    model: ir.Model,
+    path: Path | None,
     batches: Sequence[Batch],
     origin: Origin,
     timed: bool = False,
     recorded: Iterable[Outputs] | None = None,
-) -> tuple[DriftRecord, LatencyRecord | None]:
-    """Drift on `batches`, and latency on the first of them if it is asked for or gated."""
+) -> Measurements:
+    """Drift on `batches`, kernels, and latency on the first batch if it is asked for or gated."""
     timed = timed or job.config.gates.max_latency_ratio is not None
     original = None
     if recorded is None or timed:
         reference = Reference(job, batches, timed)
         original, recorded = reference.session, recorded or reference.outputs
-    session, seed = candidate.session, job.config.seed
-    drift = compare(recorded, session, batches, origin=origin, metrics=job.metrics, seed=seed)
-    return drift, measure_latency(original, session, batches[0]) if original else None
+    with open_candidate(model, path, job.runtime) as candidate:
+        drift = compare(
+            recorded,
+            candidate.session,
+            batches,
+            origin=origin,
+            metrics=job.metrics,
+            seed=job.config.seed,
+        )
+        latency = measure_latency(original, candidate.session, batches[0]) if original else None
+        return Measurements(drift=drift, latency=latency, kernels=candidate.finish())
 
 
 def _options(model: ir.Model, runtime: Runtime, timed: bool = False) -> ort.SessionOptions:

@@ -15,12 +15,14 @@ import click
 
 from quantcli import __version__
 from quantcli.cli import options
+from quantcli.cli.run import abandon_stdout
 from quantcli.core.errors import QuantcliError
 from quantcli.core.spelling import did_you_mean
 from quantcli.reports.blocks import visible
 
 _COMMANDS = ("calibrate", "quant-embedding", "fuse", "compare", "inspect", "batch", "config")
 _SIGNALLED = 128
+_SIGPIPE = 13
 
 
 class _Terminated(KeyboardInterrupt):
@@ -55,6 +57,9 @@ class _Commands(click.Group):
             click.echo("Interrupted.", err=True)
             number = signal.SIGTERM if isinstance(stop, _Terminated) else signal.SIGINT
             ctx.exit(_SIGNALLED + number)
+        except BrokenPipeError:
+            abandon_stdout()
+            ctx.exit(_SIGNALLED + _SIGPIPE)
         except Exception as error:
             code = error.exit_code if isinstance(error, QuantcliError) else QuantcliError.exit_code
             if code == QuantcliError.exit_code and ctx.meta.get(options.VERBOSE):

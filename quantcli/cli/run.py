@@ -11,7 +11,7 @@ import click
 
 from quantcli.core import progress
 from quantcli.core.errors import InputError
-from quantcli.core.files import check_writable, same_file
+from quantcli.core.files import same_file
 from quantcli.reports.blocks import visible
 
 if TYPE_CHECKING:
@@ -37,8 +37,7 @@ def run(
     if min_sqnr is not None or baseline is not None:
         gates = {"min_sqnr_db": min_sqnr, "baseline": baseline}
         settings["gates"] = settings.get("gates", {}) | gates
-    if reports:
-        _check_reports(reports, settings.get("config"))
+    _check_destinations(reports, settings.get("config"))
     with showing_progress(quiet):
         report = work(*arguments, **settings).report
     # Files first: they must not depend on someone reading the other end of a pipe.
@@ -49,33 +48,33 @@ def run(
         try:
             terminal.show_report(report, verbose, quiet)
         except BrokenPipeError:
-            sys.stdout = open(os.devnull, "w")  # noqa: PTH123, SIM115
+            abandon_stdout()
     if not report.passed:
         click.get_current_context().exit(_GATE_FAILED)
 
 
-def _check_reports(reports: Sequence[Path], config: Path | None) -> None:
+def abandon_stdout() -> None:
+    """After a reader such as `head` has gone, keep Python from failing to flush at exit."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
+def _check_destinations(reports: Sequence[Path], config: Path | None) -> None:
+    from quantcli.api.overwrite import check_not_input
     from quantcli.config.loader import load_config
+    from quantcli.config.schema import Config
     from quantcli.reports.formats import check_format
 
-    flags = dict(click.get_current_context().params, reports=None)
-    output = flags.pop("output", None)
-    inputs = [Path(value) for value in flags.values() if isinstance(value, str | Path)]
-    if config is not None:
-        inputs += _paths_in(load_config(config).model_dump())
+    context = click.get_current_context()
+    paths = (flag.name for flag in context.command.params if isinstance(flag.type, click.Path))
+    inputs = [context.params[name] for name in paths if name and name not in ("output", "reports")]
+    settings = load_config(config) if config and reports else Config()
+    if output := context.params.get("output"):
+        check_not_input(output, inputs, settings)
     for path in reports:
         check_format(path)
-        if output is not None and same_file(path, output):
+        if output and same_file(path, output):
             raise InputError(f"{path} is both the model to write and a report. Rename one.")
-        check_writable(path, inputs)
-
-
-def _paths_in(settings: Any) -> Iterator[Path]:
-    if isinstance(settings, Path):
-        yield settings
-    elif isinstance(settings, dict):
-        for value in settings.values():
-            yield from _paths_in(value)
+        check_not_input(path, inputs, settings)
 
 
 @contextmanager

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from pydantic import ValidationError
+from pydantic import BaseModel, ValidationError
 
 from quantcli.config.gates import Gates
 from quantcli.core.errors import ConfigError
@@ -25,6 +25,15 @@ _AS_GOOD_AS_EXACT_DB = 80.0
 _GONE = "it is in the baseline, but was not measured now"
 
 
+class _Table(BaseModel, from_attributes=True):
+    name: str
+    sqnr_db: float | None
+
+
+class _Tables(BaseModel, from_attributes=True):
+    tables: tuple[_Table, ...]
+
+
 class Baseline(Measurements):
     """The part of a JSON report that a later run is compared with."""
 
@@ -32,6 +41,7 @@ class Baseline(Measurements):
     command: str
     config: dict[str, Any]
     versions: dict[str, str]
+    embedding: _Tables | None = None
 
 
 def read_baseline(path: Path) -> Baseline:
@@ -55,10 +65,17 @@ def read_baseline(path: Path) -> Baseline:
     return baseline
 
 
-def regressions(baseline: Baseline, now: Measurements, gates: Gates) -> tuple[Verdict, ...]:
+def regressions(baseline: Baseline, now: Baseline, gates: Gates) -> tuple[Verdict, ...]:
     """A verdict on each measure that the baseline has."""
     allowed = gates.tolerance
     found = list(_drift_verdicts(baseline.drift, now.drift, gates)) if baseline.drift else []
+    if baseline.embedding and not baseline.drift:  # then the tables' own error is all there is
+        tables = {t.name: t.sqnr_db for t in now.embedding.tables} if now.embedding else {}
+        found += [
+            _held("sqnr_db", table.sqnr_db, tables.get(table.name), allowed.sqnr_db, table.name)
+            for table in baseline.embedding.tables
+            if table.sqnr_db is not None
+        ]
     if baseline.size_ratio is not None:
         found.append(_held("size_ratio", baseline.size_ratio, now.size_ratio, allowed.size_ratio))
     if baseline.kernels and baseline.kernels.integer_share:
@@ -133,7 +150,7 @@ def _described(report: Baseline) -> dict[str, str]:
 
 
 def _flattened(section: Mapping[str, Any], prefix: str = "") -> dict[str, str]:
-    flat = {}
+    flat: dict[str, str] = {}
     for key, value in section.items():
         if isinstance(value, dict):
             flat |= _flattened(value, f"{prefix}{key}.")

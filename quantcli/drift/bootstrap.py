@@ -1,6 +1,7 @@
 """Sums over samples, with confidence intervals, in memory that does not grow with the data."""
 
 from collections.abc import Callable
+from functools import lru_cache
 
 import numpy as np
 
@@ -34,11 +35,17 @@ class Sums:
         used = min(self._count, _SLOTS)
         if used < 2:
             return None
-        draws = np.random.default_rng(seed).multinomial(used, np.full(used, 1 / used), _RESAMPLES)
         with np.errstate(all="ignore"):
-            values = statistic(*(draws @ self._slots[:used]).T)
+            values = statistic(*(_draws(used, seed) @ self._slots[:used]).T)
         values = values[np.isfinite(values)]
         if not values.size:
             return None
         low, high = np.percentile(values, [2.5, 97.5])
         return float(low), float(high)
+
+
+@lru_cache(maxsize=2)
+def _draws(count: int, seed: int) -> Array:
+    """How often each slot is drawn, in each resample."""
+    chances = np.full(count, 1 / count)
+    return np.random.default_rng(seed).multinomial(count, chances, _RESAMPLES).astype(float)

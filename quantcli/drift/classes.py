@@ -10,8 +10,10 @@ _SCORES = re.compile("logit|prob|score|class|softmax", re.IGNORECASE)
 _FEATURES = re.compile("embed|hidden|feat|pool|box|present|past|state", re.IGNORECASE)
 
 
-def _class_axis(scores: Array) -> int | None:
+def _class_axis(scores: Array, size: int = 1) -> int | None:
     """The last axis, or the second in an image-shaped output."""
+    if scores.ndim == 1 and size > 1:  # one number for each sample
+        return None
     axis = 1 if scores.ndim >= 4 else scores.ndim - 1
     return axis if scores.ndim and scores.shape[axis] > 1 else None
 
@@ -20,17 +22,15 @@ def predictions(output: Array, size: int) -> Array | None:
     """The classes chosen for a batch of `size` samples; ids and text stand for themselves."""
     if output.dtype.kind != "f":
         return output
-    axis = _class_axis(output)
-    if axis is None or (output.ndim == 1 and size > 1):
-        return None
-    return np.asarray(output.argmax(axis))
+    axis = _class_axis(output, size)
+    return None if axis is None else np.asarray(output.argmax(axis))
 
 
-def looks_like_classifier(name: str, output: Array) -> bool:
+def looks_like_classifier(name: str, output: Array, size: int) -> bool:
     """Whether predictions mean something here, as they do not for an embedding or an image."""
     if output.dtype.kind != "f":
         return True
-    axis = _class_axis(output)
+    axis = _class_axis(output, size)
     if axis is None:
         return False
     if _SCORES.search(name):

@@ -27,8 +27,8 @@ _FEWEST_SAMPLES = 8
 
 def judge(gates: Gates, measured: Measurements) -> tuple[Verdict, ...]:
     """A verdict for every gate but the baseline."""
-    share = measured.kernels and measured.kernels.integer_share
-    latency = measured.latency and measured.latency.ratio
+    share = measured.kernels.integer_share if measured.kernels else None
+    latency = measured.latency.ratio if measured.latency else None
     whole = {
         "max_size_ratio": (measured.size_ratio, "no model was written"),
         "min_integer_share": (share, "no weighted layer's kernel is known"),
@@ -83,6 +83,7 @@ def verdict(
 
 def outputs_for(measure: str, outputs: Sequence[OutputDrift]) -> Sequence[OutputDrift]:
     """The outputs that a general gate concerns: those of its kind, else all of them."""
+    outputs = [output for output in outputs if output.kind != "empty"] or outputs
     if measure not in _ON_CLASSES:
         return [output for output in outputs if output.kind == "float"] or outputs
     classifiers = [output for output in outputs if output.classifier] or outputs
@@ -119,8 +120,8 @@ def _on_output(gate: str, limit: float, output: OutputDrift, samples: int) -> Ve
     few = samples < _FEWEST_SAMPLES
     if measure in _ON_CLASSES and interval and interval[0] == interval[1]:
         # The rule of three: no miss in n samples shows only that the rate is under 3 / n.
-        allowed = 1 - limit if measure == "top1_agreement" else limit
-        few |= 0 < allowed < 3 / samples and value == (measure == "top1_agreement")
+        perfect = 1.0 if measure == "top1_agreement" else 0.0
+        few |= value == perfect and 0 < abs(limit - perfect) < 3 / samples
     why = output.problem or _WHY_MISSING.get(measure, "the output is not numeric")
     at_least = gate.startswith("min")
     return verdict(gate, limit, value, at_least, why, interval, few, output=output.name, note=note)

@@ -29,7 +29,7 @@ class OutputDrift(_Record):
     """One output. A measure is null where it does not apply, or where there is a `problem`."""
 
     name: str
-    kind: Literal["float", "integer", "text"] = "float"
+    kind: Literal["float", "integer", "text", "empty"] = "float"
     classifier: bool = False
     """Whether the output looks like class scores or class ids."""
     sqnr_db: float | None = None

@@ -44,7 +44,7 @@ class Tally:
         elif reference.size:
             if not self._seen:
                 self._seen = True
-                self._classifier = classes.looks_like_classifier(self._name, reference)
+                self._classifier = classes.looks_like_classifier(self._name, reference, batch.size)
                 self._axes = channel_axes(reference.shape) if self._kind == "float" else []
             if self._kind != "text":
                 self._add_error(reference, candidate, batch)
@@ -57,9 +57,8 @@ class Tally:
         work = np.result_type(reference, candidate, np.float32)
         want, got = np.asarray(reference, work), np.asarray(candidate, work)
         if not -_MASK < want.min() <= want.max() < _MASK:
-            masked = (want == got) & (np.abs(want) >= _MASK)
-            if np.isinf(want[masked]).any() or (want < 0)[masked].all():
-                want, got = np.where(masked, 0, want), np.where(masked, 0, got)
+            masked = (want == got) & ((want <= -_MASK) | np.isinf(want))
+            want, got = np.where(masked, 0, want), np.where(masked, 0, got)
         with np.errstate(all="ignore"):
             error = np.asarray(got - want)
         largest = float(np.maximum(error.max(), -error.min()))
@@ -98,9 +97,10 @@ class Tally:
         """The measures, with intervals where there is a `seed` to draw them with."""
         found: dict[str, Any] = {"name": self._name, "kind": self._kind}
         found["classifier"] = self._classifier
-        if self._problem or not self._seen:
-            problem = self._problem or "it is empty on every sample"
-            return OutputDrift(**found, problem=problem, broken=self._broken)
+        if self._problem:
+            return OutputDrift(**found, problem=self._problem, broken=self._broken)
+        if not self._seen:
+            return OutputDrift(name=self._name, kind="empty", problem="it is always empty")
         measures: dict[str, tuple[Sums, Callable[..., Array]]] = {}
         if self._kind != "text":
             measures["sqnr_db"] = self._powers, lambda signal, _, noise: decibels(signal, noise)

@@ -9,7 +9,7 @@ from quantcli.core.arithmetic import Grid, IntType, sqnr_db
 from quantcli.core.samples import Array
 from quantcli.graph.edit import attribute, operand
 from quantcli.graph.layers import INTEGER_OPS, WEIGHT_ONLY_OPS, Layer
-from quantcli.graph.record import QuantizerRecord
+from quantcli.graph.record import Granularity, QuantizerRecord
 
 _QUANTIZING = ("QuantizeLinear", "DynamicQuantizeLinear")
 _SCALE_FOLLOWS = ("QLinearConv", "QLinearConvTranspose", "QLinearMatMul", "QGemm")
@@ -43,11 +43,11 @@ class Quantizer:
         if zero is None and scale is not None and self.zero_point is None and not self.blocked:
             zero = np.zeros(1)
         sizes = [array.size for array in (scale, zero) if array is not None]
-        each = "block" if self.blocked else "channel" if max(sizes, default=1) > 1 else "tensor"
+        each: Granularity = "channel" if max(sizes, default=1) > 1 else "tensor"
         return QuantizerRecord(
             tensor=self.tensor.name or "",
             dtype=self.dtype,
-            granularity="dynamic" if self.dynamic else each,
+            granularity="dynamic" if self.dynamic else "block" if self.blocked else each,
             scale_min=None if scale is None else float(scale.min()),
             scale_max=None if scale is None else float(scale.max()),
             zero_point_min=None if zero is None else int(zero.min()),

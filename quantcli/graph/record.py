@@ -4,6 +4,8 @@ from typing import Literal
 
 from pydantic import BaseModel, ConfigDict
 
+Granularity = Literal["tensor", "channel", "block", "dynamic"]
+
 
 class _Record(BaseModel):
     model_config = ConfigDict(frozen=True, use_attribute_docstrings=True)
@@ -42,7 +44,7 @@ class QuantizerRecord(_Record):
 
     tensor: str
     dtype: str | None
-    granularity: Literal["tensor", "channel", "block", "dynamic"]
+    granularity: Granularity
     scale_min: float | None
     scale_max: float | None
     zero_point_min: int | None

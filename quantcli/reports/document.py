@@ -6,7 +6,7 @@ from pathlib import PurePath
 
 from quantcli.api.report import Report
 from quantcli.reports.blocks import Block, Facts, Note
-from quantcli.reports.views import calibration, drift, gates, inspection, summary
+from quantcli.reports.views import calibration, drift, embedding, fusion, gates, inspection, summary
 
 
 @dataclass(frozen=True)
@@ -30,9 +30,9 @@ def page_of(report: Report) -> Page:
     facts = summary.facts(report)
     work: list[Block] = []
     if report.embedding:
-        work += _view("embedding", report.embedding)
+        work += embedding.blocks(report.embedding)
     if report.fusion:
-        work += _view("fusion", report.fusion)
+        work += fusion.blocks(report.fusion)
     details: list[Block] = []
     if report.calibration:
         facts += calibration.facts(report.calibration)
@@ -51,11 +51,3 @@ def page_of(report: Report) -> Page:
         [Note(text, "bad" if text in report.alerts else "warn") for text in report.warnings],
         details,
     )
-
-
-def _view(name, record):
-    from importlib import import_module
-    from importlib.util import find_spec
-
-    module = f"quantcli.reports.views.{name}"
-    return import_module(module).blocks(record) if find_spec(module) else []

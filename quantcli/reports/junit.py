@@ -33,11 +33,13 @@ class Suite:
 
 def suite_of(report: Report, name: str) -> Suite:
     """A run without gates is one case, since CI systems take an empty file for a fault."""
-    cases = [
-        Case(gate.title, None if gate.passed else _finding(gate), output=_finding(gate))
-        for gate in report.gates
-    ]
+    cases = [case_of(gate) for gate in report.gates]
     return Suite(name, cases or [Case(report.command)], report.seconds, report.warnings)
+
+
+def case_of(gate: Verdict) -> Case:
+    """A gate, with its figures whether it passed or not."""
+    return Case(gate.title, None if gate.passed else _finding(gate), output=_finding(gate))
 
 
 def _finding(gate: Verdict) -> str:

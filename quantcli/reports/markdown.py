@@ -1,5 +1,6 @@
 """GitHub-flavoured Markdown, for a pull request or a job summary."""
 
+import html
 import re
 from collections.abc import Iterator, Sequence
 
@@ -9,7 +10,7 @@ from quantcli.reports.document import Page
 # A comment on GitHub holds 65,536 characters.
 _MOST_ROWS = 40
 _MARKS = {"good": "✅ ", "warn": "⚠️ ", "bad": "❌ ", "plain": ""}
-_ENTITIES = {"<": "&lt;", ">": "&gt;", "&": "&amp;"}
+_FIGURE = re.compile(r"[-+\d.,%e> ]*")
 # An underscore inside a word is not emphasis, and escaping it makes the source hard to read.
 _SPECIAL = re.compile(r"[\\`*\[\]|~#!$]|(?<![^\W_])_|_(?![^\W_])|^[-+=]|(?<=^\d)[.)](?= )")
 # Mentions, references, emoji and bare addresses are found after escapes are removed.
@@ -30,8 +31,7 @@ def render(page: Page) -> str:
 
 def escaped(text: str) -> str:
     """`text` as Markdown that shows exactly it, and links to nothing."""
-    text = re.sub("[<>&]", lambda found: _ENTITIES[found[0]], visible(text))
-    text = _SPECIAL.sub(r"\\\g<0>", text)
+    text = _SPECIAL.sub(r"\\\g<0>", html.escape(visible(text), quote=False))
     return _LINKABLE.sub("\\g<0>\N{ZERO WIDTH SPACE}", text)
 
 
@@ -50,7 +50,7 @@ def _paragraphs(block: Block) -> Iterator[str]:
             count = (
                 f"{len(rows)} of {len(block.rows)}" if len(rows) < len(block.rows) else len(rows)
             )
-            yield f"<details><summary>{escaped(block.title)} ({count})</summary>"
+            yield f"<details><summary>{html.escape(visible(block.title))} ({count})</summary>"
             yield _table(block, rows, block.brief_columns)
             yield "</details>"
 
@@ -64,5 +64,5 @@ def _table(table: Table, rows: Sequence[Sequence[str | Cell]], width: int | None
 
 def _cell(given: str | Cell) -> str:
     cell = as_cell(given)
-    text = cell.text if cell.value is not None and "<" not in cell.text else escaped(cell.text)
+    text = cell.text if _FIGURE.fullmatch(cell.text) else escaped(cell.text)
     return f"**{text.strip()}**" if cell.tone == "bad" and text.strip() else text
