@@ -20,6 +20,7 @@ from onnx.helper import (
     make_graph,
     make_model,
     make_node,
+    make_tensor_type_proto,
     make_tensor_value_info,
     np_dtype_to_tensor_dtype,
 )
@@ -183,6 +184,11 @@ class Net:
         """Return the checked model, with the types of its outputs filled in."""
         model = onnx.shape_inference.infer_shapes(self.model, data_prop=True)
         del model.graph.value_info[:]
+        for output in model.graph.output:
+            tensor = output.type.tensor_type
+            if tensor.elem_type and not tensor.HasField("shape"):  # the checker wants a rank
+                axes = run(model, self.batches(1))[0][output.name].ndim
+                output.type.CopyFrom(make_tensor_type_proto(tensor.elem_type, [None] * axes))
         onnx.checker.check_model(model, full_check=True)
         return model
 

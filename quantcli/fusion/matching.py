@@ -7,7 +7,7 @@ import onnx_ir as ir
 
 from quantcli.core.samples import Array
 from quantcli.fusion.rule import Declined, Edit
-from quantcli.graph.edit import is_constant, is_op
+from quantcli.graph.edit import is_constant, is_op, sole_consumer
 from quantcli.graph.fold import is_protected
 from quantcli.graph.symbols import dimensions, rank
 
@@ -52,6 +52,12 @@ def bypass(old: ir.Value, new: ir.Value | None) -> Edit | None:
     return Edit(lambda rewriter: rewriter.bypass(old, new))
 
 
+def followed_by(node: ir.Node, *op_types: str) -> ir.Node | None:
+    """The only reader of `node`'s result, if it is one of these operators."""
+    reader = sole_consumer(node.outputs[0])
+    return reader if reader and is_op(reader, *op_types) and not is_protected(reader) else None
+
+
 def either_order(node: ir.Node | None) -> Iterator[tuple[ir.Value, ir.Value]]:
     """The two operands of a commutative node, both ways round."""
     if node is not None and len(node.inputs) == 2:
@@ -81,3 +87,9 @@ def fits_within(array: Array, value: ir.Value | None) -> bool:
 def is_representable(array: Array, dtype: np.dtype[np.floating]) -> bool:
     """Whether every element is finite in `dtype`."""
     return bool(np.all(np.abs(array) <= np.finfo(dtype).max))
+
+
+def require_float32(value: ir.Value, op_type: str) -> None:
+    """onnxruntime's own fused operators run on the CPU in float32 alone."""
+    if value.dtype != ir.DataType.FLOAT:
+        raise Declined(f"onnxruntime has a {op_type} kernel only for float32")

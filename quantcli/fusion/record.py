@@ -28,7 +28,6 @@ class Check(_Record):
     """The fused model's outputs against the original's."""
 
     status: Literal["equal", "different", "not_run"]
-    inputs: Literal["data", "generated"]
     batches: int = 0
     largest_difference: float | None = None
     sqnr_db: float | None = None

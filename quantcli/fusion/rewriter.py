@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 
 from quantcli.core.samples import Array
 from quantcli.graph import storage
-from quantcli.graph.edit import Editor, is_constant, operand, subgraphs
+from quantcli.graph.edit import Editor, is_constant, operand, opset, subgraphs
 
 _CHUNK_ELEMENTS = 1 << 20
 
@@ -39,6 +39,13 @@ class Rewriter(Editor):
         if domain:
             self.model.opset_imports.setdefault(domain, 1)
         return node
+
+    def along(self, anchor: ir.Node, op_type: str, value: ir.Value, axes: list[int]) -> ir.Value:
+        """Insert a Squeeze or Unsqueeze, in the form of the model's opset."""
+        stem = f"{anchor.name}_{op_type}"
+        if opset(self.model) < 13:
+            return self.before(anchor, op_type, [value], stem, axes=axes)
+        return self.before(anchor, op_type, [value, self.constant(axes, f"{stem}_axes")], stem)
 
     def bypass(self, old: ir.Value, new: ir.Value) -> None:
         """Read `new` wherever `old` was read. If `old` is a graph output, `new` takes its name."""

@@ -13,12 +13,12 @@ from quantcli.graph.edit import Editor, is_constant, is_op, opset, remove_unused
 from quantcli.graph.session import Runtime, Session
 from quantcli.graph.shapes import infer_node
 
-# Random operators differ from run to run, and the others mark how a model is quantized.
-KEPT_OPS = frozenset(
-    {"Bernoulli", "Dropout", "Multinomial", "Constant"}
+RANDOM_OPS = frozenset(
+    {"Bernoulli", "Dropout", "Multinomial"}
     | {f"Random{kind}{like}" for kind in ("Normal", "Uniform") for like in ("", "Like")}
-    | {"QuantizeLinear", "DequantizeLinear", "DynamicQuantizeLinear"}
 )
+# Runtimes read from the last three how a model is quantized.
+KEPT_OPS = RANDOM_OPS | {"Constant", "QuantizeLinear", "DequantizeLinear", "DynamicQuantizeLinear"}
 _T = ir.DataType
 # Narrow integers are left out: they are quantized weights, whose decoders must keep their form.
 _FOLDED_TYPES = frozenset({_T.FLOAT, _T.FLOAT16, _T.DOUBLE, _T.INT32, _T.INT64, _T.BOOL})

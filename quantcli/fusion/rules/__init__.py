@@ -2,16 +2,30 @@
 
 from quantcli.config.fusion import Fusion
 from quantcli.fusion.rule import Rule, Stage
-from quantcli.fusion.rules import activations, affine, constants, linear, norms, padding, tidy
+from quantcli.fusion.rules import (
+    activations,
+    affine,
+    attention,
+    constants,
+    linear,
+    norms,
+    padding,
+    runtime,
+    sequence,
+    tidy,
+)
 
 RULES: tuple[Rule, ...] = (
     *tidy.RULES,
     *constants.RULES,
     *activations.RULES,
     *norms.RULES,
+    *sequence.RULES,
     *padding.RULES,
     *linear.RULES,
     *affine.RULES,
+    *runtime.RULES,
+    *attention.RULES,
 )
 
 

@@ -102,7 +102,8 @@ def _ramp(node: ir.Node) -> tuple[ir.Value, float, float, tuple[ir.Node, ...]] |
         return None
     for x, argument in polynomials_into(node):
         slope = argument.terms.get((1, 0), 0.0)
-        if argument.equals({(1, 0): slope, (0, 0): top / 2}, x.dtype):
+        # A slope of 1 means that the Mul which sets it lies one step further back.
+        if slope != top and argument.equals({(1, 0): slope, (0, 0): top / 2}, x.dtype):
             return x, slope / top, top, (*argument.nodes, node)
     return None
 

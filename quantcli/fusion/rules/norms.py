@@ -9,6 +9,7 @@ from quantcli.core.samples import Array
 from quantcli.fusion.matching import (
     either_order,
     fits_within,
+    followed_by,
     made_by,
     require_kernel,
     require_private,
@@ -16,7 +17,7 @@ from quantcli.fusion.matching import (
 )
 from quantcli.fusion.rewriter import Rewriter
 from quantcli.fusion.rule import Declined, Edit, Rule, Stage
-from quantcli.graph.edit import attribute, constant, is_op, sole_consumer
+from quantcli.graph.edit import attribute, constant
 from quantcli.graph.symbols import dimensions, integers, rank
 
 
@@ -134,8 +135,8 @@ def _follower(
     node: ir.Node, op_type: str, x: ir.Value, shape: list[int]
 ) -> tuple[ir.Node, Array] | None:
     """The next node and its constant, if that varies only along the normalised axes."""
-    reader = sole_consumer(node.outputs[0])
-    for _, other in either_order(reader if is_op(reader, op_type) else None):
+    reader = followed_by(node, op_type)
+    for _, other in either_order(reader):
         content = constant(other)
         if reader is None or content is None or not fits_within(content, x):
             continue

@@ -1,0 +1,113 @@
+"""Operator fusion, checked against the original."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import onnx_ir as ir
+
+from quantcli.api.deliver import deliver
+from quantcli.api.job import Job, PathLike, open_job
+from quantcli.api.report import Result
+from quantcli.config.resolve import resolve
+from quantcli.config.schema import Config
+from quantcli.core.errors import DataError, InputError, ModelError
+from quantcli.core.progress import step
+from quantcli.core.samples import Batch
+from quantcli.data.open import DataSource, check_data_keys, open_data
+from quantcli.drift.record import Verdict
+from quantcli.fusion import driver
+from quantcli.fusion.check import lean_session, verified
+from quantcli.fusion.inputs import made_up_batches
+from quantcli.fusion.record import Check, FusionRecord
+from quantcli.graph.prepare import prepare
+from quantcli.graph.session import input_specs
+
+# Timing keeps both models loaded, each with a packed copy of its weights.
+_TIMED_BELOW_BYTES = 1 << 30
+
+
+def fuse(
+    model: PathLike,
+    output: PathLike | None,
+    *,
+    data: DataSource | None = None,
+    config: Config | Mapping[str, Any] | PathLike | None = None,
+    dry_run: bool = False,
+    keep_failed: bool = False,
+    **settings: Any,
+) -> Result:
+    """Fuse `model`'s operators and write the result to `output`, if it computes the same.
+
+    The check runs on `data`, or without it on seeded inputs. `settings` are config keys, such as
+    `fusion={"max_opset": 17}`. A dry run does everything but write, and needs no `output`.
+    """
+    config = resolve(config, "fuse", **settings)
+    if output is None and not dry_run:
+        raise InputError("There is nowhere to write the model. Give -o FILE, or --dry-run.")
+    check_data_keys(config, data)
+    with open_job("fuse", model, output, config, has_data=data is not None) as job:
+        with step("Preparing the model"):
+            prepared = prepare(job.source.model, fold=False)
+        batches, obstacle, loads = _inputs(job, data)
+        fused, record = _fuse(job, prepared, batches, obstacle)
+        assert record.check is not None
+        timed = job.source.stored_bytes < _TIMED_BELOW_BYTES
+        return deliver(
+            job,
+            fused,
+            batches,
+            "generated" if data is None else "data",
+            timed=timed,
+            runnable=loads,
+            keep_failed=keep_failed,
+            dry_run=dry_run,
+            verdicts=_verdicts(record.check),
+            warnings=[] if timed else ["Latency is not measured for a model over 1 GB."],
+            alerts=_alerts(record.check),
+            fusion=record,
+        )
+
+
+def _inputs(job: Job, data: DataSource | None) -> tuple[Sequence[Batch], str, bool]:
+    """Batches to check on, or else why there are none; and whether the runtime loads the model."""
+    config, model = job.config, job.source.model
+    batches: Sequence[Batch] = ()
+    if data is not None:
+        specs, limit = input_specs(model), config.max_samples
+        batches = open_data(data, specs, config.data, max_samples=limit, seed=config.seed)
+    try:
+        if data is None:
+            with step("Making up inputs"):
+                batches = made_up_batches(model, config.seed, job.runtime)
+        else:
+            lean_session(model, job.runtime)
+    except DataError as error:
+        return (), f"{error} Give --data", True
+    except ModelError as error:
+        return (), str(error), False
+    return batches, "", True
+
+
+def _fuse(
+    job: Job, prepared: ir.Model, batches: Sequence[Batch], obstacle: str
+) -> tuple[ir.Model, FusionRecord]:
+    if batches:
+        return verified(job.source.model, prepared, job.config.fusion, batches, job.runtime)
+    with step("Fusing"):
+        fused, record = driver.fuse(prepared, job.config.fusion)
+    return fused, record.model_copy(update={"check": Check(status="not_run", detail=obstacle)})
+
+
+def _verdicts(check: Check) -> list[Verdict]:
+    if check.status != "different":
+        return []
+    culprit = "No rule is at fault, but the preparation of the model; please report this."
+    if rule := check.rule_at_fault:
+        culprit = f"The rule at fault is {rule}: run again with --disable {rule}."
+    return [Verdict(gate="same_outputs", passed=False, note=f"{check.detail}. {culprit}")]
+
+
+def _alerts(check: Check) -> list[str]:
+    if check.status != "not_run":
+        return []
+    return [f"The result was NOT CHECKED against the original: {check.detail}."]
