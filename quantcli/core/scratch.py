@@ -32,17 +32,25 @@ def locked(folder: Path, wait: bool = True) -> Iterator[bool]:
             os.close(descriptor)
 
 
+def _prefix() -> str:
+    # Locks may not reach across machines that share a disk, so each sweeps only its own folders.
+    return f"{TEMPORARY_PREFIX}{zlib.crc32(socket.gethostname().encode()):08x}-"
+
+
+def sweep(parent: Path) -> None:
+    """Remove the working folders that dead processes left in `parent`."""
+    for folder in parent.glob(f"{_prefix()}*"):
+        with locked(folder, wait=False) as abandoned:
+            if abandoned:
+                shutil.rmtree(folder, ignore_errors=True)
+
+
 @contextmanager
 def working_folder(parent: Path) -> Iterator[Path]:
-    """A hidden folder in `parent`, removed after the block. Those of dead runs are removed too."""
-    # Locks may not reach across machines that share a disk, so each sweeps only its own.
-    prefix = f"{TEMPORARY_PREFIX}{zlib.crc32(socket.gethostname().encode()):08x}-"
-    for other in parent.glob(f"{prefix}*"):
-        with locked(other, wait=False) as abandoned:
-            if abandoned:
-                shutil.rmtree(other, ignore_errors=True)
+    """A hidden folder in `parent`, removed after the block or, after a kill, by a later run."""
+    sweep(parent)
     while True:
-        folder = Path(tempfile.mkdtemp(prefix=prefix, dir=parent))
+        folder = Path(tempfile.mkdtemp(prefix=_prefix(), dir=parent))
         try:
             with locked(folder):
                 if folder.exists():  # or another run swept it in the instant before the lock

@@ -20,6 +20,10 @@ class ExternalData:
     def files(self) -> tuple[Path, ...]:
         return tuple(sorted(set(self._found.values())))
 
+    @property
+    def locations(self) -> tuple[str, ...]:
+        return tuple(sorted(self._found))
+
     def resolve(self, tensor: ir.TensorProtocol) -> ir.TensorProtocol:
         """A reference as a `StoredTensor`, once all of it is known to be there; others as given."""
         if not isinstance(tensor, ir.ExternalTensor):
@@ -39,11 +43,12 @@ class ExternalData:
 
     def _find(self, location: str) -> Path:
         if location not in self._found:
-            self._found[location] = _find(self._model, location)
+            self._found[location] = find_data(self._model, location)
         return self._found[location]
 
 
-def _find(model: Path, location: str) -> Path:
+def find_data(model: Path, location: str) -> Path:
+    """The readable file that `model` means by `location`."""
     # Data lies beside the model as it was named, or beside the file that this name links to.
     folders = [model.parent.resolve(), model.resolve().parent]
     folder = next((each for each in folders if os.path.lexists(each / location)), folders[0])

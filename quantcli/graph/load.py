@@ -1,6 +1,7 @@
 """Read a model file, trusting nothing in it."""
 
 import logging
+import warnings
 from collections.abc import Iterator, MutableMapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -38,6 +39,8 @@ class Source:
     data_files: tuple[Path, ...]
     objection: str | None = None
     """What onnx's checker has against a model that onnxruntime accepts."""
+    data_locations: tuple[str, ...] = ()
+    """The data files as the model names them."""
 
     @property
     def stored_bytes(self) -> int:
@@ -51,7 +54,9 @@ def load(path: Path) -> Source:
     _refuse_sparse(proto, path)
     data = ExternalData(path, scratch)
     try:
-        model = ir.serde.deserialize_model(proto)
+        # onnx only warns of a garbled key such as "offset", and would then read the wrong bytes.
+        with warnings.catch_warnings(action="error", category=UserWarning):
+            model = ir.serde.deserialize_model(proto)
         _check_references(model)
         _normalise(model)
         _settle_tensors(model, data)
@@ -67,7 +72,7 @@ def load(path: Path) -> Source:
             Session(model, Runtime(threads=1), optimize=False)
         except ModelError as error:
             raise _damaged(path, objection) from error
-    return Source(model, path, data.files, objection)
+    return Source(model, path, data.files, objection, data.locations)
 
 
 def _parse(path: Path, scratch: storage.ScratchFile) -> onnx.ModelProto:

@@ -6,7 +6,7 @@ without harming it, and the rename of the model file switches from one whole out
 
 import hashlib
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -40,23 +40,23 @@ class Staged:
     warnings: tuple[str, ...] = ()
 
     def commit(self) -> None:
-        folder = self.destination.parent
-        with files.writing(self.destination):
-            folder.mkdir(parents=True, exist_ok=True)
-            # The lock keeps another run from taking this data for a leftover before the model
-            # that needs it is in place.
-            with locked(folder):
-                if self.data_file:
-                    self.data_file.replace(folder / self.data_file.name)
-                self.path.replace(self.destination)
-                with suppress(OSError):
-                    self._remove_superseded_data()
+        move(self.path, self.destination, self.inputs)
 
-    def _remove_superseded_data(self) -> None:
-        current = self.data_file.name if self.data_file else None
-        for file in data_files_of(self.destination):
-            if file.name != current and not any(files.same_file(file, i) for i in self.inputs):
-                file.unlink()
+
+def move(model: Path, destination: Path, inputs: Sequence[Path]) -> None:
+    """Put a written model in the place of the one of the same name, whose data then goes."""
+    folder = destination.parent
+    with files.writing(destination):
+        folder.mkdir(parents=True, exist_ok=True)
+        # The lock keeps another run from taking the new data for a leftover before the model
+        # that needs it is in place.
+        with locked(folder):
+            current = [file.replace(folder / file.name) for file in data_files_of(model)]
+            model.replace(destination)
+            with suppress(OSError):
+                for file in data_files_of(destination):
+                    if not any(files.same_file(file, kept) for kept in (*current, *inputs)):
+                        file.unlink()
 
 
 def data_files_of(output: Path) -> list[Path]:

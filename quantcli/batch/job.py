@@ -1,0 +1,44 @@
+"""A job with everything decided, and the files that it leaves in its folder."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from quantcli.config.schema import Config
+
+MODEL = "model.onnx"
+REPORT = "report"
+"""The stem of the report that judges the job; earlier steps have `step1-fuse` and so on."""
+REPORT_FORMATS = (".json", ".html")
+RECEIPT = "job.json"
+LOG = "log.txt"
+
+
+@dataclass(frozen=True)
+class Step:
+    """One call of the API. `compare` sets the job's model against the step before it."""
+
+    command: str
+    config: Config
+
+
+@dataclass(frozen=True)
+class Job:
+    """Paths are absolute, so that a job can run in any process that shares the storage."""
+
+    name: str
+    model: Path
+    data: Path | None
+    eval_data: Path | None
+    steps: tuple[Step, ...]
+    timeout: float
+    keep_failed: bool
+
+    def report_stems(self) -> list[str]:
+        """One for each step."""
+        earlier = enumerate(self.steps[:-1], start=1)
+        return [*(f"step{number}-{step.command}" for number, step in earlier), REPORT]
+
+    def files(self) -> list[str]:
+        """The names that the job may write, external data apart."""
+        reports = (stem + suffix for stem in self.report_stems() for suffix in REPORT_FORMATS)
+        return [MODEL, RECEIPT, LOG, *reports]

@@ -1,0 +1,76 @@
+"""Watching over a job's process, so that a hang or a crash costs that job alone."""
+
+import os
+import pickle
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from contextlib import suppress
+from pathlib import Path
+
+from quantcli.batch.job import LOG, Job
+from quantcli.batch.record import Outcome, Receipt, Status
+from quantcli.core.scratch import sweep, working_folder
+
+_POLL_SECONDS = 0.1
+
+
+def cores() -> int:
+    """The cores that this process may use."""
+    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+
+
+def kill_group(pid: int) -> None:
+    """End a job's process and whatever it has started."""
+    with suppress(ProcessLookupError, PermissionError):
+        if sys.platform == "win32":
+            os.kill(pid, signal.SIGTERM)
+        else:
+            os.killpg(pid, signal.SIGKILL)
+
+
+def run_apart(job: Job, folder: Path, threads: int, stop: threading.Event) -> Receipt:
+    """Run `job` in a new process until it ends, its time is up, or `stop` is set."""
+    with working_folder(Path(tempfile.gettempdir())) as scratch, (folder / LOG).open("wb") as log:
+        answer = scratch / "receipt.json"
+        process = subprocess.Popen(
+            [sys.executable, "-P", "-u", "-X", "faulthandler", "-m", "quantcli.batch.child"],
+            stdin=subprocess.PIPE,
+            stdout=log,
+            stderr=log,
+            env=os.environ | {"TMPDIR": str(scratch)},
+            start_new_session=True,
+        )
+        with suppress(BrokenPipeError), process:
+            try:
+                assert process.stdin is not None
+                pickle.dump((job, folder, threads, answer), process.stdin)
+                process.stdin.flush()
+                _wait(process, job.timeout, stop)
+            finally:
+                code = process.poll()
+                kill_group(process.pid)
+        sweep(folder)
+        if answer.exists():
+            return Receipt.model_validate_json(answer.read_bytes())
+    status, message = _cause(job, code)
+    return Receipt(outcome=Outcome(name=job.name, status=status, message=message))
+
+
+def _wait(process: "subprocess.Popen[bytes]", seconds: float, stop: threading.Event) -> None:
+    deadline = time.monotonic() + seconds
+    while process.poll() is None and not stop.is_set() and time.monotonic() < deadline:
+        with suppress(subprocess.TimeoutExpired):
+            process.wait(_POLL_SECONDS)
+
+
+def _cause(job: Job, code: int | None) -> tuple[Status, str]:
+    if code is None:
+        return "timed_out", f"Stopped after {job.timeout:g} s. Raise the job's `timeout`."
+    if code == -9:
+        return "crashed", "Killed by SIGKILL, most likely for memory. Run fewer jobs at once."
+    ending = f"was killed ({signal.strsignal(-code)})" if code < 0 else f"exited with code {code}"
+    return "crashed", f"The job's process {ending}. See {LOG}."

@@ -1,0 +1,100 @@
+"""Running one job's steps, in the process that is the job's own."""
+
+from pathlib import Path
+from typing import Any
+
+import quantcli
+from quantcli.api.report import Report
+from quantcli.batch.job import MODEL, REPORT_FORMATS, Job, Step
+from quantcli.batch.record import Outcome, Receipt, StepOutcome
+from quantcli.batch.reuse import external_hashes, file_hash
+from quantcli.core.scratch import working_folder
+from quantcli.graph.load import load
+from quantcli.graph.save import data_files_of, move
+from quantcli.reports.formats import write_report
+from quantcli.reports.views import summary
+
+
+def run_steps(job: Job, folder: Path, threads: int) -> Receipt:
+    """Run the steps until one fails a gate; write their reports, and the model, to `folder`."""
+    external_data, data_files = _external_data(job.model)
+    reports: list[Report] = []
+    with working_folder(folder) as work:
+        current, shown_as = job.model, {}
+        for number, step in enumerate(job.steps, start=1):
+            output = work / str(number) / MODEL
+            shown_as[str(output)] = f"the result of step {number}"
+            reports.append(_call(job, step, current, output, threads))
+            current = output if reports[-1].written else current
+            usable = reports[-1].written or step.command == "compare"
+            written = usable and (reports[-1].passed or job.keep_failed)
+            if not written:
+                break
+        if written:
+            move(current, folder / MODEL, (job.model, *data_files))
+            shown_as[str(current)] = str(folder / MODEL)
+    stems = job.report_stems()
+    by_stem = {stem: _renamed(each, shown_as) for stem, each in zip(stems, reports, strict=False)}
+    files = [folder / MODEL, *data_files_of(folder / MODEL)] if written else []
+    for stem, report in by_stem.items():
+        for suffix in REPORT_FORMATS:
+            files.append(folder / (stem + suffix))
+            write_report(report, files[-1])
+    return Receipt(
+        outcome=_outcome(job, by_stem, written),
+        external_data=external_data,
+        outputs={file.name: file_hash(file) for file in files},
+    )
+
+
+def _external_data(model: Path) -> tuple[dict[str, str], tuple[Path, ...]]:
+    source = load(model)
+    return external_hashes(model, source.data_locations), source.data_files
+
+
+def _call(job: Job, step: Step, model: Path, output: Path, threads: int) -> Report:
+    options: dict[str, Any] = {"config": step.config, "threads": step.config.threads or threads}
+    measured_on = job.eval_data or job.data
+    if step.command == "compare":
+        assert measured_on is not None
+        return quantcli.compare(job.model, model, measured_on, **options).report
+    options["keep_failed"] = job.keep_failed
+    if step.command == "calibrate":
+        assert job.data is not None
+        return quantcli.calibrate(
+            model, job.data, output, eval_data=job.eval_data, **options
+        ).report
+    command = quantcli.fuse if step.command == "fuse" else quantcli.quant_embedding
+    return command(model, output, data=measured_on, **options).report
+
+
+def _renamed(report: Report, shown_as: dict[str, str]) -> Report:
+    """`report` without the paths of working files, which are gone by the time it is read."""
+    files = {"reference": report.reference, "candidate": report.candidate}
+    update = {
+        role: file.model_copy(update={"path": shown_as[file.path]})
+        for role, file in files.items()
+        if file and file.path in shown_as
+    }
+    return report.model_copy(update=update)
+
+
+def _outcome(job: Job, by_stem: dict[str, Report], written: bool) -> Outcome:
+    reports = list(by_stem.values())
+    failed = next((report for report in reports if not report.passed), None)
+    last = reports[-1]
+    ratios = [output.worst_sqnr_db for output in (last.drift.outputs if last.drift else ())]
+    return Outcome(
+        name=job.name,
+        status="failed" if failed else "passed",
+        message=summary.verdict(failed).text if failed else "",
+        written=written,
+        sqnr_db=min((ratio for ratio in ratios if ratio is not None), default=None),
+        size_ratio=last.candidate.bytes / reports[0].reference.bytes if last.candidate else None,
+        warnings=tuple(dict.fromkeys(text for report in reports for text in report.warnings)),
+        alerts=tuple(dict.fromkeys(text for report in reports for text in report.alerts)),
+        steps=tuple(
+            StepOutcome(command=report.command, report=f"{stem}.json", gates=report.gates)
+            for stem, report in by_stem.items()
+        ),
+    )
