@@ -128,7 +128,7 @@ def lookups(folder: Path) -> None:
 def head(folder: Path) -> None:
     rows, counts = 50_000, (1, 16, 128)
     print(f"Tied head of {rows:,} rows. Time ratios for {counts} tokens:")
-    for width in (64, 256, 768):
+    for width in (64, 192, 768):
         source = write_model(folder, rows, width, tied=True)
         reference, candidate = session(source), session(convert(source)[0])
         ratios = [time_ratio(reference, candidate, random_ids(rows, n, 1)) for n in counts]

@@ -53,6 +53,11 @@ class Coding:
         return self.block + self.block % (8 // self.bits)
 
     @property
+    def layout(self) -> tuple[int, ...]:
+        """The shape in which a row's levels broadcast against its scales."""
+        return (self.blocks, self.stored_block) if self.blocks > 1 else (self.stored_block,)
+
+    @property
     def integer_levels(self) -> bool:
         """Whether every level fits an int8."""
         levels = self.levels
@@ -64,26 +69,23 @@ class Coding:
         return self.blocks == 1 and self.integer_levels
 
     @property
-    def steps(self) -> int:
-        """Roughly how many passes over the looked-up rows the decoder makes, besides a cast."""
-        passes = (self.scale_type is not None) + (self.gain is not None) + (self.blocks > 1)
-        return passes + 2 * (self.centre is not None) + 3 * (self.byte_levels() is not None)
+    def plain(self) -> bool:
+        """Whether a cast and one product decode a row, which is the quickest there is."""
+        return self.blocks == 1 and self.levels is None and self.centre is None
 
-    def byte_levels(self) -> Array | None:
-        """What each stored byte stands for: one level, two at 4 bits, or None for itself."""
+    def stored_levels(self) -> Array | None:
+        """What each stored code stands for, or None if it is an int8 that stands for itself."""
         if self.bits == 8:
             return self.levels
         levels = np.roll(np.arange(-8, 8), 8) if self.levels is None else self.levels
-        byte = np.arange(256)
-        pairs = np.stack([levels[byte & 15], levels[byte >> 4]], axis=-1)
-        return pairs.astype(np.int8 if self.integer_levels else np.float32)
+        return levels.astype(np.int8 if self.integer_levels else np.float32)
 
     def stored_bytes(self, height: int) -> int:
         """What a table of `height` rows takes."""
         scale = 0 if self.scale_type is None else np.dtype(self.scale_type).itemsize
         row = self.blocks * (self.stored_block * self.bits // 8 + scale)
         row += 0 if self.centre is None else 2
-        shared = (self.byte_levels(), self.gain, self.centre)
+        shared = (self.stored_levels(), self.gain, self.centre)
         return height * row + sum(part.nbytes for part in shared if part is not None)
 
     def encode(self, rows: Array) -> Encoded:
@@ -123,8 +125,8 @@ class Coding:
         return rows
 
     def pack(self, codes: Array) -> Array:
-        """The codes as stored: int8, or two to a uint8 with the first in the low half."""
+        """The codes as stored. At 4 bits, the second half of a row lies in the high nibbles."""
         if self.bits == 8:
             return codes
-        nibbles = codes.view(np.uint8) & 15
-        return np.asarray(nibbles[..., 0::2] | nibbles[..., 1::2] << 4)
+        nibbles = codes.view(np.uint8).reshape(len(codes), 2, -1) & 15
+        return np.asarray(nibbles[:, 0] | nibbles[:, 1] << 4)

@@ -1,15 +1,19 @@
 """The standard operators that look codes up and decode only what was looked up."""
 
+import math
+
 import numpy as np
 import onnx_ir as ir
 
 from quantcli.core.samples import Array
 from quantcli.embedding.coding import FLOAT16_MAX
-from quantcli.embedding.stored import Stored, row_layout, tensor_of
+from quantcli.embedding.stored import Stored, tensor_of
 from quantcli.embedding.table import Reader
 from quantcli.embedding.writer import Writer, floats, ints
+from quantcli.graph.edit import opset
 
 _FLOAT = ir.DataType.FLOAT
+_RESHAPES_TO_EMPTY = 14  # the opset that added `allowzero`
 Shape = tuple[int, ...]
 
 
@@ -43,13 +47,11 @@ def decode_rows(write: Writer, stored: Stored, ids: ir.Value | None) -> ir.Value
         rows = part if ids is None else write.op("Gather", part, ids)
         return write.cast(rows, tensor_of(part).dtype, _FLOAT)
 
-    coding = stored.coding
-    layout = row_layout(coding)
     values, dtype = row_levels(write, stored, ids)
     values = write.cast(values, dtype, _FLOAT)
     if stored.scales is not None:
         values = write.op("Mul", values, picked(stored.scales))
-    values = trimmed(write, stored, values, ids, layout)
+    values = trimmed(write, stored, values, ids)
     if stored.gain is not None:
         values = write.op("Mul", values, stored.gain)
     if stored.shares is not None:
@@ -58,52 +60,64 @@ def decode_rows(write: Writer, stored: Stored, ids: ir.Value | None) -> ir.Value
 
 
 def row_levels(write: Writer, stored: Stored, ids: ir.Value | None) -> tuple[ir.Value, ir.DataType]:
-    """The unscaled levels of the rows, in `row_layout`, and their type."""
+    """The unscaled levels of the rows, in the coding's layout, and their type."""
     # This Gather has the table's own height, so an id out of range fails as it did before.
     codes = stored.codes if ids is None else write.op("Gather", stored.codes, ids)
     if stored.levels is None:
         return codes, ir.DataType.INT8
-    values = write.op("Gather", stored.levels, write.op("Cast", codes, to=int(ir.DataType.INT32)))
     if stored.coding.bits == 4:
-        *blocks, block = layout = row_layout(stored.coding)
-        values = _reshape(write, values, ids, (*blocks, block // 2, 2), layout)
-    return values, tensor_of(stored.levels).dtype
+        four, layout = np.array(4, np.uint8), stored.coding.layout
+        raised = write.op("BitShift", codes, four, direction="LEFT")
+        halves = [write.op("BitShift", x, four, direction="RIGHT") for x in (raised, codes)]
+        codes = write.op("Concat", *halves, axis=-1)
+        codes = _reshape(write, codes, ids, (math.prod(layout),), layout)
+    codes = write.op("Cast", codes, to=int(ir.DataType.INT32))
+    return _look_up(write, stored.levels, codes), tensor_of(stored.levels).dtype
 
 
-def trimmed(
-    write: Writer, stored: Stored, values: ir.Value, ids: ir.Value | None, layout: Shape
-) -> ir.Value:
-    """Rows in `layout` as plain rows, without what filled up their last block."""
-    padded, width = int(np.prod(layout)), stored.coding.width
-    values = _reshape(write, values, ids, layout, (padded,))
-    if padded == width:
+def trimmed(write: Writer, stored: Stored, values: ir.Value, ids: ir.Value | None) -> ir.Value:
+    """Rows in the coding's layout as plain rows, without what filled up their last block."""
+    layout, width = stored.coding.layout, stored.coding.width
+    values = _reshape(write, values, ids, layout, (math.prod(layout),))
+    if math.prod(layout) == width:
         return values
     return write.op("Slice", values, ints([0]), ints([width]), ints([-1]))
 
 
+def _look_up(write: Writer, levels: ir.Value, codes: ir.Value) -> ir.Value:
+    """levels[codes]. GatherElements is several times quicker than Gather, but wants a list."""
+    if opset(write.editor.model) < _RESHAPES_TO_EMPTY:
+        return write.op("Gather", levels, codes)
+    values = write.op("GatherElements", levels, write.op("Reshape", codes, ints([-1])))
+    return write.op("Reshape", values, write.op("Shape", codes), allowzero=1)
+
+
 def _pool_values(write: Writer, stored: Stored, ids: ir.Value) -> ir.Value:
     """Single values [*ids] of a flat table, each under the scale of its block."""
-    size = stored.table.size
     ids = write.op("Cast", ids, to=int(ir.DataType.INT64))
-    position = write.op("Mod", ids, ints(size))  # negative ids count from the end
+    position = write.op("Mod", ids, ints(stored.table.size))  # negative ids count from the end
     if stored.coding.bits == 8:
         values, dtype = row_levels(write, stored, ids)
     else:
         assert stored.levels is not None
-        inside = write.op(
-            "And", write.op("Less", ids, ints(size)), write.op("Greater", ids, ints(-size - 1))
-        )
-        # An id out of range is passed on unchanged, for the Gather to refuse.
-        index = write.op("Where", inside, write.op("Div", position, ints(2)), ids)
-        byte = write.op("Cast", write.op("Gather", stored.codes, index), to=int(ir.DataType.INT64))
-        entry = write.op("Add", write.op("Mul", byte, ints(2)), write.op("Mod", position, ints(2)))
-        values, dtype = write.op("Gather", stored.levels, entry), tensor_of(stored.levels).dtype
+        values = _look_up(write, stored.levels, _pool_nibbles(write, stored, ids, position))
+        dtype = tensor_of(stored.levels).dtype
     values = write.cast(values, dtype, _FLOAT)
     if stored.scales is not None:
         block = write.op("Div", position, ints(stored.table.width))
-        scales = write.op("Gather", stored.scales, block)
+        scales = _look_up(write, stored.scales, block)
         values = write.op("Mul", values, write.cast(scales, tensor_of(stored.scales).dtype, _FLOAT))
     return values if stored.gain is None else write.op("Mul", values, stored.gain)
+
+
+def _pool_nibbles(write: Writer, stored: Stored, ids: ir.Value, position: ir.Value) -> ir.Value:
+    size = stored.table.size
+    bounds = write.op("Less", ids, ints(size)), write.op("Greater", ids, ints(-size - 1))
+    # An id out of range is passed on unchanged, for the Gather to refuse.
+    index = write.op("Where", write.op("And", *bounds), write.op("Div", position, ints(2)), ids)
+    byte = write.op("Cast", write.op("Gather", stored.codes, index), to=int(ir.DataType.INT64))
+    odd = write.op("Cast", write.op("Mod", position, ints(2)), to=int(ir.DataType.BOOL))
+    return write.op("Where", odd, write.op("Div", byte, ints(16)), write.op("Mod", byte, ints(16)))
 
 
 def _reshape(write: Writer, x: ir.Value, ids: ir.Value | None, old: Shape, new: Shape) -> ir.Value:

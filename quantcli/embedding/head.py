@@ -13,8 +13,8 @@ from quantcli.core.arithmetic import SMALLEST_SCALE, Grid
 from quantcli.core.targets import TARGETS
 from quantcli.embedding.decoder import decode_rows, narrowed, row_levels, trimmed
 from quantcli.embedding.record import HeadRecord
-from quantcli.embedding.stored import Stored, row_layout, tensor_of
-from quantcli.embedding.table import Reader
+from quantcli.embedding.stored import Stored, tensor_of
+from quantcli.embedding.table import INTEGER_HEAD_WIDTH, Reader
 from quantcli.embedding.writer import Writer, floats, ints
 from quantcli.graph.edit import attribute, is_op, operand
 
@@ -46,6 +46,8 @@ def _needs_float(stored: Stored, head: Reader) -> str | None:
     outputs = head.order[0 if is_op(node, "Gemm") and attribute(node, "transB", 0) else 1]
     if head.index != 1 or outputs != stored.table.axis or attribute(node, "transA", 0):
         return "it is not an input times the table's rows"
+    if not stored.table.integer_head:
+        return f"rows of under {INTEGER_HEAD_WIDTH} values multiply faster in float"
     if not stored.coding.suits_integer_head:
         return f"codec {stored.coding.codec} has no integer product at these settings"
     return None
@@ -67,7 +69,7 @@ def _integer_product(write: Writer, stored: Stored, x: ir.Value, grid: Grid | No
         return write.op("Reshape", write.cast(part, tensor_of(part).dtype, _FLOAT), ints([-1]))
 
     levels, dtype = row_levels(write, stored, None)
-    levels = trimmed(write, stored, levels, None, row_layout(stored.coding))
+    levels = trimmed(write, stored, levels, None)
     weight = write.op("Transpose", write.cast(levels, dtype, ir.DataType.INT8), perm=[1, 0])
     scaled = x if stored.gain is None else write.op("Mul", x, stored.gain)
     codes, step = _two_codes(write, stored, write.along("Unsqueeze", scaled, -2), grid)

@@ -41,36 +41,22 @@ def tensor_of(part: ir.Value) -> ir.TensorProtocol:
     return part.const_value
 
 
-def row_layout(coding: Coding) -> tuple[int, ...]:
-    """The shape of a row once its bytes are turned into levels."""
-    blocks = (coding.blocks,) if coding.blocks > 1 else ()
-    return (*blocks, coding.stored_block)
-
-
 def store_table(editor: Editor, table: Table, coding: Coding, peak: float) -> tuple[Stored, Tally]:
     """Encode `table` into new initializers, and measure the error on the way."""
     tally = Tally(coding.threshold)
     scale_type = coding.scale_type
     scales = None if scale_type is None else np.empty((table.height, coding.blocks), scale_type)
     shares = None if coding.centre is None else np.empty((table.height, 1), np.float16)
-    *blocks, block = row_layout(coding)
-    per_byte = 8 // coding.bits
-    shape = (
-        [-(-table.size // per_byte)] if table.flat else [table.height, *blocks, block // per_byte]
-    )
     codes: ir.TensorProtocol = storage.store(
         _encode(table, coding, tally, scales, shares),
         ir.DataType.INT8 if coding.bits == 8 else ir.DataType.UINT8,
-        shape,
+        _codes_shape(table, coding),
     )
     if codes.nbytes < storage.STORED_FROM_BYTES:
         codes = storage.in_memory(codes)
-    levels = coding.byte_levels()
     if scales is not None:
-        scales = scales.reshape(-1) if table.flat else scales.reshape(table.height, *blocks, 1)
-    if levels is not None and table.flat:
-        levels = levels.reshape(-1)
-    parts = {"levels": levels, "scales": scales, "gain": coding.gain}
+        scales = scales.reshape([-1] if table.flat else [-1, *coding.layout[:-1], 1])
+    parts = {"levels": coding.stored_levels(), "scales": scales, "gain": coding.gain}
     parts |= {"shares": shares, "centre": coding.centre}
     values = {
         name: None if part is None else editor.constant(part, f"{table.name}_{name}")
@@ -78,6 +64,14 @@ def store_table(editor: Editor, table: Table, coding: Coding, peak: float) -> tu
     }
     stored_codes = editor.constant(codes, f"{table.name}_codes")
     return Stored(table, coding, peak, stored_codes, **values), tally
+
+
+def _codes_shape(table: Table, coding: Coding) -> tuple[int, ...]:
+    if table.flat:
+        return (-(-table.size * coding.bits // 8),)
+    if coding.bits == 4:
+        return table.height, coding.blocks * coding.stored_block // 2
+    return table.height, *coding.layout
 
 
 def _encode(
@@ -91,11 +85,13 @@ def _encode(
                 scales[start : start + len(rows)] = encoded.scales
             if shares is not None:
                 shares[start : start + len(rows), 0] = encoded.shares
-            decoded, packed = coding.decode(encoded), coding.pack(encoded.codes)
-            if table.flat:  # the filling of the last block is neither stored nor judged
+            decoded = coding.decode(encoded)
+            if table.flat:  # neighbours share a byte; the filling is neither stored nor judged
                 left = table.size - start * table.width
                 decoded.flat[left:] = 0
-                packed = packed.reshape(-1)[: -(-left * coding.bits // 8)]
+                packed = coding.pack(encoded.codes.reshape(-1, 2)).ravel()
+                yield packed[: -(-left * coding.bits // 8)]
+            else:
+                yield coding.pack(encoded.codes)
             tally.add(rows, decoded)
-            yield packed
             advance(len(rows))

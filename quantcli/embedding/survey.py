@@ -21,6 +21,7 @@ class Survey:
     width: int
     flat: bool
     tied: bool
+    integer_head: bool
     bits: int
     threshold: float | None
     block_size: int | None
@@ -61,6 +62,7 @@ def survey(table: Table) -> Survey:
         width=table.width,
         flat=table.flat,
         tied=bool(table.tied),
+        integer_head=table.integer_head,
         bits=settings.bits.weights,
         threshold=settings.threshold,
         block_size=settings.block_size,

@@ -12,6 +12,9 @@ from quantcli.core.samples import Array
 from quantcli.embedding.record import Kind
 
 POOL_BLOCK = 32
+# Below this, rescaling an integer head's output takes so much longer than computing it that the
+# head is over twice as slow as in float.
+INTEGER_HEAD_WIDTH = 192
 # Small enough for a chunk and its temporaries to stay in the processor's cache.
 _CHUNK_VALUES = 1 << 17
 
@@ -52,6 +55,11 @@ class Table:
     def heads(self) -> tuple[ir.Node, ...]:
         """The MatMul and Gemm nodes that share the table."""
         return tuple(reader.node for reader in self.tied)
+
+    @property
+    def integer_head(self) -> bool:
+        """Whether it has a head, and rows wide enough for an integer kernel to pay."""
+        return bool(self.tied) and self.width >= INTEGER_HEAD_WIDTH
 
     @property
     def shape(self) -> tuple[int, ...]:

@@ -6,7 +6,7 @@ import pytest
 from quantcli.core.errors import ModelError
 from quantcli.embedding.codecs import CODECS
 from tests.embedding.tables import compress, gaussian, largest_float, lookup, round_trip
-from tests.nets import run, sqnr_db
+from tests.nets import Net, run, sqnr_db
 
 FLOOR_DB = {8: 28, 4: 11}
 
@@ -23,7 +23,7 @@ def test_the_record_tells_what_the_runtime_gives(settings, shape):
     assert record.sqnr_db == pytest.approx(sqnr_db([table], [decoded]), abs=0.01)
     assert record.sqnr_db > FLOOR_DB[settings["bits"]]
     assert record.bytes_before == table.nbytes
-    codebook_bits = 8 * 2048 / table.size
+    codebook_bits = 8 * 1024 / table.size
     assert 0 < record.bits_per_weight - settings["bits"] < 1 + codebook_bits
     if shape == (120, 64):
         cosines = (
@@ -75,6 +75,20 @@ def test_ids_at_the_ends_work_and_beyond_them_fail(settings, shape):
             run(model, [{"ids": np.array([bad])}], optimize=True)
 
 
+@pytest.mark.parametrize("opset", [11, 21])
+@pytest.mark.parametrize("shape", [(64, 64), (2051,)], ids=str)
+def test_ids_may_be_empty_along_any_axis(shape, opset):
+    net = Net()
+    net.versions(opset, 10)
+    net.output(
+        net.op("Gather", net.random(*shape), net.input("ids", ["a", "b"], dtype="i8"), out="y")
+    )
+    model, _ = compress(net, bits=4, codec="codebook")
+    for ids in ((3, 0), (0, 3), (0, 0), (2, 2)):
+        (outputs,) = run(model, [{"ids": np.zeros(ids, np.int64)}], optimize=True)
+        assert outputs["y"].shape == (*ids, *shape[1:])
+
+
 def test_only_looked_up_rows_are_decoded(settings):
     table = gaussian(200, 64)
     model, _ = compress(lookup(table), **settings)
@@ -96,7 +110,7 @@ def test_auto_is_the_most_accurate_within_the_budget(bits, wanted_db):
     table = uneven(600, 128)
     auto = compress(lookup(table), bits=bits)[1].tables[0]
     others = [compress(lookup(table), bits=bits, codec=c)[1].tables[0].sqnr_db for c in CODECS]
-    assert auto.sqnr_db >= max(max(others) - 0.3, wanted_db)
+    assert auto.sqnr_db >= max(max(others) - 1.5 * (bits == 8), wanted_db)
     assert auto.bits_per_weight <= bits + 0.6
 
 

@@ -140,9 +140,9 @@ def test_external_tables_are_streamed_with_progress(tmp_path):
 
 def language_model():
     net = Net()
-    table = net.random(2000, 64, scale=0.2, name="table")
+    table = net.random(2000, 192, scale=0.2, name="table")
     rows = net.op("Gather", table, net.tokens(2000))
-    hidden = net.op("Tanh", net.dense(net.op("ReduceMean", rows, axes=[1], keepdims=0), 64, 64))
+    hidden = net.op("Tanh", net.dense(net.op("ReduceMean", rows, axes=[1], keepdims=0), 192, 192))
     logits = net.op("MatMul", hidden, net.op("Transpose", table))
     net.output(net.op("Add", net.op("Mul", logits, net.const(0.5)), net.random(2000, scale=0.01)))
     return net

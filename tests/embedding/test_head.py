@@ -8,7 +8,7 @@ from quantcli.core.arithmetic import UINT8, grid_for
 from tests.embedding.tables import compress, gaussian, largest_float
 from tests.nets import Net, as_proto, describe, op_types, run, sqnr_db, worst_sqnr_db
 
-ROWS, WIDTH = 300, 64
+ROWS, WIDTH = 300, 192
 TABLE = gaussian(ROWS, WIDTH)
 
 
@@ -80,6 +80,18 @@ def test_a_head_without_an_integer_form_gets_values_not_codes(form, codec):
     assert (head.form, bool(head.reason)) == ("float", True)
     assert stored_once(model)
     assert worst_sqnr_db(net.proto(), model, net.batches()) > 30
+
+
+def test_a_narrow_head_is_multiplied_in_float():
+    net = Net()
+    table = net.random(ROWS, 32)
+    net.output(
+        net.op("MatMul", net.op("Gather", table, net.tokens(ROWS)), net.op("Transpose", table))
+    )
+    model, record = compress(net)
+    assert "faster in float" in record.tables[0].heads[0].reason
+    assert largest_float(model) <= ROWS
+    assert worst_sqnr_db(net.proto(), model, net.batches()) > 41
 
 
 def test_a_copy_that_differs_is_another_weight():

@@ -17,19 +17,16 @@ CODECS: dict[str, Callable[[Survey], Iterable[Coding]]] = {
     "abs_max": abs_max.fit,
     "log": log.fit,
 }
-# Each step that a decoder has to take costs lookup time, so it has to gain this much.
-_WORTH_A_STEP_DB = 0.1
+# At 8 bits a model no longer feels a quarter of a bit, but it does feel slower lookups.
+_WORTH_SLOWER_LOOKUPS_DB = {8: 1.5, 4: 0.0}
 
 
 def choose(codec: str, table: Survey) -> Coding:
     """The most accurate coding of the named codec, or for `auto` of all that keep to the budget."""
     names = _contenders(table) if codec == "auto" else [codec]
     offered = [coding for name in names for coding in CODECS[name](table)]
-    if table.tied:
-        # Hidden states have huge channels where the table's columns barely vary. Table error
-        # does not show that those columns need finer steps, but the head's output does.
-        offered = [c for c in offered if c.suits_integer_head] or offered
-        offered = [c for c in offered if c.centre is not None] or offered
+    if table.integer_head:
+        offered = [coding for coding in offered if coding.suits_integer_head] or offered
     # The first is the plainest, and stands even where a narrow row or `block_size` costs more.
     plainest = offered[0].stored_bytes(table.height) * 1.01
     allowed = [
@@ -37,19 +34,24 @@ def choose(codec: str, table: Survey) -> Coding:
         for coding in offered
         if within_budget(coding, table) or coding.stored_bytes(table.height) <= plainest
     ]
-    return min(allowed, key=lambda c: _error_db(c, table) + _WORTH_A_STEP_DB * c.steps)
+    if table.tied:
+        # Hidden states have huge channels where the table's columns barely vary. Table error
+        # does not show that those columns need finer steps, but the head's output does.
+        allowed = [coding for coding in allowed if coding.centre is not None] or allowed
+    handicap = _WORTH_SLOWER_LOOKUPS_DB[table.bits]
+    return min(allowed, key=lambda c: _error_db(c, table) + (0 if c.plain else handicap))
 
 
 def uses_block_size(table: Table) -> bool:
     """Whether a `block_size` in the table's settings has an effect."""
     codec = table.settings.codec
     if codec == "auto":
-        return not table.tied
+        return not table.integer_head
     return codec in ("block", "codebook") or (codec == "row" and table.flat)
 
 
 def _contenders(table: Survey) -> list[str]:
-    if table.block_size is not None and not table.tied:
+    if table.block_size is not None and not table.integer_head:
         return ["block", "codebook"] if table.thorough else ["block"]
     if not table.thorough:
         return ["row"] if table.bits == 8 else ["row", "block"]

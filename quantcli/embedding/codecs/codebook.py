@@ -51,7 +51,7 @@ class _Learned:
 
 def fit(table: Survey) -> Iterator[Coding]:
     """At 4 bits, under the smallest blocks that keep to the budget, unless a head needs rows."""
-    whole_rows = table.block_size is None and (table.tied or table.bits == 8)
+    whole_rows = table.block_size is None and (table.integer_head or table.bits == 8)
     unlearned = np.zeros(1 << table.bits, np.float32)
     for standardised in scaled.column_choices(table):
         options = [
