@@ -80,7 +80,8 @@ def _merged_value(old: Any, new: Any) -> Any:
         return new
     # The options of one named method are not those of another.
     renamed = (
-        "name" in new.model_fields_set & old.model_fields_set and new.name != vars(old)["name"]
+        "name" in new.model_fields_set & old.model_fields_set
+        and vars(new)["name"] != vars(old)["name"]
     )
     return new if renamed else merged(old, new)
 

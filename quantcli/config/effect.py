@@ -109,7 +109,8 @@ def section_keys(operator: str) -> set[str]:
     if operator in TABLES:
         return _TABLE_KEYS
     if operator in WEIGHTED:
-        return set(LayerSettings.model_fields) - {"codec"}
+        blocks = {"block_size"} if operator in ("Gemm", "MatMul") else set()
+        return _ACTIVATION_KEYS | {"bits", "granularity"} | blocks
     return _ACTIVATION_KEYS | {"bits"}
 
 
@@ -151,9 +152,8 @@ def _calibration_faults(config: Config) -> Faults:
             ("fusion", "runtime_operators"),
             "is for fuse only: onnxruntime's fused operators have no integer kernels. Remove it.",
         )
-    weights_only = all(
-        merged(config, layer).bits.activations == "float" for _, layer in _layers(config)
-    )
+    if config.activation_scales == "dynamic" and config.bits.activations in (4, 16):
+        yield ("activation_scales",), "dynamic scales are for 8-bit activations. Change one."
     for keys, layer in _layers(config):
         if layer.codec not in (None, "auto") and not _is_selected(config, "Gather"):
             yield (
@@ -162,8 +162,27 @@ def _calibration_faults(config: Config) -> Faults:
             )
         if config.target == "symmetric" and layer.activation_dtype == "uint8":
             yield (*keys, "activation_dtype"), "the target symmetric has only int8. Change one."
-        if weights_only and not (keys and keys[0] in TABLES):
-            for key in _set_keys(layer):
-                changed = getattr(layer, key) != getattr(Config(), key, None)
-                if changed and key in _ACTIVATION_KEYS | {"activation_scales", "mode"}:
-                    yield (*keys, key), "has no effect when activations stay float. Remove it."
+    yield from _activation_faults(config)
+
+
+def _activation_faults(config: Config) -> Faults:
+    """Keys for static activations when there are none, and for weight-only layers likewise."""
+    floats = [merged(config, layer).bits.activations == "float" for _, layer in _layers(config)]
+    void, reason = set[str](), ""
+    if all(floats):
+        void, reason = _ACTIVATION_KEYS | {"activation_scales", "mode"}, "activations stay float"
+    elif config.activation_scales == "dynamic":
+        void, reason = _ACTIVATION_KEYS, "activation scales are dynamic"
+    for keys, layer in _layers(config):
+        if keys and keys[0] in TABLES:
+            continue
+        for key in _set_keys(layer):
+            if key in void and getattr(layer, key) != getattr(Config(), key):
+                yield (*keys, key), f"has no effect when {reason}. Remove it."
+        for_tables = _is_selected(config, "Gather") and not (keys and keys[0] in WEIGHTED)
+        if layer.block_size and not for_tables and not any(floats):
+            yield (
+                (*keys, "block_size"),
+                "is for tables and weight-only layers. "
+                "Set `bits.activations: float`, or remove it.",
+            )

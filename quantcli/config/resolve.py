@@ -49,7 +49,8 @@ def layered(base: Config, over: Config) -> Config:
         if not any(keys[:length] in replaced for length in range(1, len(keys) + 1))
     }
     result = merged(base, over)
-    places |= dict.fromkeys(replaced, "")
+    if not over._origin.places:  # options, which have no line
+        places = {keys[:1]: "" for keys in replaced} | places | dict.fromkeys(replaced, "")
     result._origin = Origin(places | dict(over._origin.places))
     return result
 

@@ -51,10 +51,10 @@ class _Loader(yaml.BaseLoader):
 
     depth = 0
 
-    def compose_node(self, parent: yaml.Node | None, index: int) -> yaml.Node | None:
+    def compose_node(self, parent: yaml.Node | None, index: yaml.Node | int | None) -> yaml.Node:
         self.depth += 1
         if self.depth > MAX_DEPTH:
-            raise _too_deep(self.get_mark())  # type: ignore[no-untyped-call]
+            raise _too_deep(self.get_mark())
         node = super().compose_node(parent, index)
         self.depth -= 1
         return node
@@ -74,7 +74,8 @@ for _name, _pattern in _SCALARS.items():
 
 def read_yaml(path: Path) -> Document:
     """Read one YAML document. An empty file gives `None` as its data."""
-    text = read_text(path, MAX_BYTES, ConfigError)
+    # No-break spaces come with text that was copied from a web page.
+    text = read_text(path, MAX_BYTES, ConfigError).replace("\N{NO-BREAK SPACE}", " ")
     builder = _Builder()
     try:
         # A tab that ends a line means nothing, but PyYAML stumbles over it.

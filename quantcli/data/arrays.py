@@ -1,43 +1,42 @@
 """`.npy` and `.npz` files, of which only the headers are read until rows are asked for."""
 
 import math
-import shutil
 import struct
-import tempfile
-import weakref
 import zipfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import cached_property
 from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
 
 from quantcli.core.errors import DataError, QuantcliError
-from quantcli.core.files import writing
 from quantcli.core.samples import Array
 from quantcli.data.fit import fit
 from quantcli.data.labels import labels_in_order, labels_of_files
 from quantcli.data.piece import LABEL_KEYS, Piece, Reading, Rows, array_piece, labelled
+from quantcli.data.spool import Spool
 
 MAX_EXPANSION = 200
 """Times its packed size that an archive may unpack to, once past `FREE_EXPANSION` bytes."""
 FREE_EXPANSION = 1 << 30
 MAX_MEMBERS = 10_000
 
-_READ_WHOLE = 4 << 20
+_READ_WHOLE = 1 << 16
+_WORTH_A_COPY = 32 << 20
 _LOCAL_HEADER = struct.Struct("<26xHH")  # ends with the lengths of the name and the extra field
 
 
 def read_arrays(root: Path, files: Sequence[Path], reading: Reading) -> list[Piece]:
     """A piece for each file. A `label` array beats a CSV or class folders."""
-    pieces = [_npy(f, reading) if f.suffix.lower() == ".npy" else _npz(f) for f in files]
+    pieces = [_npy(f, reading) if f.suffix.lower() == ".npy" else _npz(f, reading) for f in files]
     if any(name.lower() in LABEL_KEYS for piece in pieces for name in piece.shapes):
         return pieces
     counts = [fit(piece, reading.inputs, []).samples for piece in pieces]
     if not root.is_dir():
         return [labelled(pieces[0], labels_in_order(root, counts[0], reading))]
-    labels = labels_of_files(root, files, reading)
+    labels = labels_of_files(root, files, reading, class_folders=set(counts) == {1})
     if labels is None:
         return pieces
     return [
@@ -47,11 +46,11 @@ def read_arrays(root: Path, files: Sequence[Path], reading: Reading) -> list[Pie
 
 def _npy(path: Path, reading: Reading) -> Piece:
     with _faults(path), path.open("rb") as file:
-        column = _Stored(path, file, path.stat().st_size)
-    return array_piece(str(path), {reading.sole_input(path).name: column})
+        column = _Stored(path, file, reading.spool)
+    return _piece(path, {reading.sole_input(path).name: column}, reading)
 
 
-def _npz(path: Path) -> Piece:
+def _npz(path: Path, reading: Reading) -> Piece:
     columns = {}
     with _faults(path), zipfile.ZipFile(path) as archive:
         members = [m for m in archive.infolist() if m.filename.endswith(".npy")]
@@ -65,7 +64,21 @@ def _npz(path: Path) -> Piece:
             )
         for member in members:
             with archive.open(member) as file:
-                columns[member.filename[:-4]] = _Stored(path, file, member.file_size, member)
+                columns[member.filename[:-4]] = _Stored(path, file, reading.spool, member)
+    return _piece(path, columns, reading)
+
+
+def _piece(path: Path, columns: dict[str, "_Stored"], reading: Reading) -> Piece:
+    types = {spec.name: spec.dtype for spec in reading.inputs}
+    for name, column in list(columns.items()):
+        if name in types and column.dtype == np.uint8 and types[name].kind == "f":
+            reading.notes.append(
+                f"The uint8 data for the float input {name!r} was fed as it is, 0 to 255. "
+                "If the model takes scaled pixels, scale them first."
+            )
+        if name not in types and name.lower() in LABEL_KEYS and column.dtype.kind not in "biuf":
+            reading.notes.append(f"The array {name!r} does not hold numbers, and was not used.")
+            del columns[name]
     return array_piece(str(path), columns)
 
 
@@ -73,10 +86,10 @@ class _Stored:
     """An array in a file, or in a member of an archive."""
 
     def __init__(
-        self, path: Path, file: IO[bytes], size: int, member: zipfile.ZipInfo | None = None
+        self, path: Path, file: IO[bytes], spool: Spool, member: zipfile.ZipInfo | None = None
     ) -> None:
-        self._path, self._member = path, member
-        self._unpacked: IO[bytes] | None = None
+        self._path, self._spool, self._member = path, spool, member
+        size = member.file_size if member else path.stat().st_size
         formats: Any = np.lib.format
         old = formats.read_magic(file) == (1, 0)
         header = formats.read_array_header_1_0 if old else formats.read_array_header_2_0
@@ -111,35 +124,29 @@ class _Stored:
                 yield member
 
     def _from_disk(self, rows: Rows) -> Array:
-        packed = self._member is not None and self._member.compress_type != zipfile.ZIP_STORED
         with _faults(self._path):
             if rows is ...:
                 with self._open() as file:
                     return np.asarray(np.lib.format.read_array(file), order="C")
-            source = self._unpack() if packed else self._path
-            offset = self._start + (0 if packed else self._member_offset())
+            source, offset = self._location
             # Mapped anew each time, so that pages already read do not stay with the process.
-            mapped = np.memmap(source, self.dtype, "r", offset, self.shape, self._order)
+            mapped = np.memmap(
+                source, self.dtype, "r", offset + self._start, self.shape, self._order
+            )
             return np.array(mapped[rows], order="C")
 
-    def _member_offset(self) -> int:
+    @cached_property
+    def _location(self) -> tuple[Path | IO[bytes], int]:
+        """Deflate cannot seek, so a packed member is copied out, which also tests its checksum."""
         if self._member is None:
-            return 0
+            return self._path, 0
+        if self._member.compress_type != zipfile.ZIP_STORED or self._bytes <= _WORTH_A_COPY:
+            with self._open() as member:
+                return self._spool.file, self._spool.append(member)
         with self._path.open("rb") as file:
             file.seek(self._member.header_offset)
-            lengths: tuple[int, int] = _LOCAL_HEADER.unpack(file.read(_LOCAL_HEADER.size))
-        return self._member.header_offset + _LOCAL_HEADER.size + sum(lengths)
-
-    def _unpack(self) -> IO[bytes]:
-        """Deflate cannot seek, so a large member is unpacked once, into a nameless file."""
-        if self._unpacked is None:
-            with writing(f"a scratch copy of {self._path}"), self._open() as member:
-                scratch = tempfile.TemporaryFile()  # noqa: SIM115 (closed with this object)
-                weakref.finalize(self, scratch.close)
-                shutil.copyfileobj(member, scratch)
-                scratch.flush()
-            self._unpacked = scratch
-        return self._unpacked
+            lengths = _LOCAL_HEADER.unpack(file.read(_LOCAL_HEADER.size))
+            return self._path, file.tell() + sum(lengths)
 
 
 @contextmanager

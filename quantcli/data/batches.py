@@ -134,8 +134,9 @@ def _rows_in_a_batch(fitted: Fitted, batch_size: int | str, lone: bool) -> tuple
     if fitted.piece.ragged:
         return 1, False
     modest = max(1, min(_MAX_ROWS, _VALUES_IN_A_BATCH // _values_in_a_row(fitted)))
-    # The files of a folder were probably saved as batches, so only outsized ones are cut.
-    tolerated = modest * (1 if lone else 8 if fitted.surely_batched else 32)
+    # A file among others, or with inputs that have no batch axis, was probably saved as a batch.
+    whole_set = lone and not fitted.shared
+    tolerated = modest * (1 if whole_set else 8 if fitted.surely_batched else 32)
     as_stored = batch_size == "stored" and not fitted.piece.row_names
     return fitted.count if as_stored or fitted.count <= tolerated else modest, False
 
@@ -174,7 +175,7 @@ def _completed(groups: list[Group], notes: list[str]) -> list[Group]:
 
 
 def _filled(group: Group, size: int) -> Group:
-    if len(group) == 1 and group[0].fitted.kind == "rows":
+    if len(group) == 1 and group[0].fitted.piece.row_names:
         return (Part(group[0].fitted, np.sort(np.resize(group[0].rows, size))),)
     singles = [Part(part.fitted, row[None]) for part in group for row in part.rows]
     return tuple(singles[index % len(singles)] for index in range(size))

@@ -1,19 +1,17 @@
 """Feeds that come from Python: a mapping, an iterable, or the function of `file.py:function`."""
 
-import os
-import tempfile
-import weakref
+import io
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from quantcli.core.errors import DataError
-from quantcli.core.files import writing
 from quantcli.core.samples import Array, Batch
 from quantcli.core.user_code import load_function, running
 from quantcli.data.fit import fit
 from quantcli.data.piece import Column, Piece, Reading, Rows, array_piece
+from quantcli.data.spool import Spool
 
 MAX_FEEDS = 100_000
 """Without `max_samples`, a generator that yields more than this is taken to be endless."""
@@ -37,14 +35,17 @@ def read_feeds(feeds: Any, reading: Reading, source: str = "the data") -> list[P
         return [array_piece(source, _arrays(feeds, reading, source))]
     if not isinstance(feeds, Iterable) or isinstance(feeds, str | bytes):
         raise _not_a_feed(feeds, source)
-    spool = None if isinstance(feeds, Sequence) else _Spool()
+    spool = None if isinstance(feeds, Sequence) else reading.spool
     pieces, samples = [], 0
     for index, feed in enumerate(feeds):
         place = f"{source} (feed {index})"
-        arrays: Mapping[str, Column] = _arrays(feed, reading, place)
+        arrays = _arrays(feed, reading, place)
+        columns: dict[str, Column] = dict(arrays)
         if spool:
-            arrays = {name: _Spooled(spool, array[...]) for name, array in arrays.items()}
-        pieces.append(array_piece(place, arrays))
+            columns |= {
+                name: _Spooled(spool, array) for name, array in arrays.items() if array.size
+            }
+        pieces.append(array_piece(place, columns))
         if spool and reading.max_samples:
             samples += fit(pieces[-1], reading.inputs, []).samples
             if samples >= reading.max_samples:
@@ -92,22 +93,10 @@ def _not_a_feed(value: Any, source: str) -> DataError:
     )
 
 
-class _Spool:
-    """A nameless file, which goes with its last array or with the process."""
-
-    def __init__(self) -> None:
-        with writing("a scratch copy of the data"):
-            self.file = tempfile.TemporaryFile()  # noqa: SIM115 (closed with this object)
-        weakref.finalize(self, self.file.close)
-
-
 class _Spooled:
-    def __init__(self, spool: _Spool, array: Array) -> None:
+    def __init__(self, spool: Spool, array: Array) -> None:
         self._spool, self._dtype, self.shape = spool, array.dtype, array.shape
-        with writing("a scratch copy of the data"):
-            self._offset = spool.file.seek(0, os.SEEK_END)
-            spool.file.write(array.tobytes() or b"\0")
-            spool.file.flush()
+        self._offset = spool.append(io.BytesIO(array.tobytes()))
 
     def __getitem__(self, rows: Rows) -> Array:
         mapped = np.memmap(self._spool.file, self._dtype, "r", self._offset, self.shape)

@@ -1,5 +1,6 @@
 """How the arrays of a piece line up with a model's inputs, judged from shapes alone."""
 
+import math
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -13,8 +14,10 @@ from quantcli.core.spelling import did_you_mean
 from quantcli.data.convert import converted
 from quantcli.data.piece import LABEL_KEYS, Piece, Shape
 
+MAX_SAMPLES = 50_000_000
+
 _BATCH_SYMBOL = re.compile(r"batch|^(n|b|bs|bsz)$", re.IGNORECASE)
-_LENGTH_SYMBOL = re.compile(r"seq|time|token|len|node|edge|frame|step|^t$", re.IGNORECASE)
+_LENGTH_SYMBOL = re.compile(r"seq|time|token|len|node|edge|frame|step|^[tls]$", re.IGNORECASE)
 
 Kind = Literal["feed", "sample", "rows", "stack"]
 """One run's arrays; one sample without its batch axis; samples along axis 0; runs along axis 0."""
@@ -87,7 +90,11 @@ def fit(piece: Piece, inputs: Sequence[InputSpec], notes: list[str]) -> Fitted:
     shapes = {spec.name: piece.shapes[spec.name] for spec in fed}
     fitted = _line_up(piece, fed, shapes, label)
     samples = fitted.samples
+    if max(samples, fitted.count) > MAX_SAMPLES:
+        raise DataError(f"{piece.source} holds over {MAX_SAMPLES:,} samples. Save a part of it.")
     if label and samples > 1 and piece.shapes[label][:1] not in ((samples,), (fitted.count,)):
+        if samples == fitted.fixed_batch and math.prod(piece.shapes[label]) == 1:
+            return Fitted(piece, fed, "feed", label=label)  # that fixed axis was no batch
         raise DataError(
             f"{piece.source}: {label!r} has shape {list(piece.shapes[label])}, but there are "
             f"{samples} samples. Give one label for each."
@@ -151,14 +158,28 @@ def _is_batch(dim: int | str | None) -> bool:
     return isinstance(dim, str) and bool(_BATCH_SYMBOL.search(dim))
 
 
+def _is_static(spec: InputSpec) -> bool:
+    return all(isinstance(dim, int) for dim in spec.shape or ())
+
+
+def _has_batch_inside(spec: InputSpec) -> bool:
+    """As in [time, batch, features], or the [N, N] of a graph's adjacency."""
+    symbols = [dim for dim in (spec.shape or ())[1:] if isinstance(dim, str) and _is_batch(dim)]
+    return any("batch" in dim.lower() or dim == _first(spec) for dim in symbols)
+
+
 def _batched_inputs(fed: list[InputSpec], shapes: Mapping[str, Shape]) -> list[InputSpec]:
-    """The inputs whose axis 0 would be the batch: those that say so, else the free, else all."""
-    if any(_is_batch(dim) for spec in fed for dim in (spec.shape or ())[1:]):
+    """The inputs whose axis 0 would be the batch: those where it is free, or else all."""
+    if any(_has_batch_inside(spec) for spec in fed):
         return []
     arrays = [spec for spec in fed if (shapes[spec.name] if spec.shape is None else spec.shape)]
     free = [spec for spec in arrays if not isinstance(_first(spec), int)]
     if free:
-        return free
+        # Offsets, positions and lists of edges refer to the other inputs' rows.
+        tied = [spec for spec in arrays if spec not in free and not _is_static(spec)]
+        if any(_is_batch(_first(spec)) for spec in free):
+            tied += [s for s in free if not _is_batch(_first(s)) and len(shapes[s.name]) == 1]
+        return [] if tied else free
     required = [spec for spec in arrays if not spec.optional]
     return required if len({_first(spec) for spec in required} - {0}) == 1 else []
 
@@ -198,7 +219,7 @@ def _batch_size(fed: list[InputSpec], shapes: Mapping[str, Shape]) -> int:
     """The samples in a feed that is run as it is."""
     for spec in fed:
         for size, dim in zip(shapes[spec.name], spec.shape or (), strict=False):
-            if _is_batch(dim):
+            if isinstance(dim, str) and "batch" in dim.lower():
                 return max(size, 1)
     return 1
 

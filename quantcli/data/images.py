@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import Image, ImageOps, UnidentifiedImageError
 
 from quantcli.config import data as config
 from quantcli.core.errors import DataError
@@ -68,7 +68,7 @@ class _Recipe:
         picture = _decode(path, "L" if self.order == "grey" else "RGB")
         height, width = self._resized(picture.height, picture.width)
         _check_size(path, height, width)
-        pixels = np.atleast_3d(picture.resize((width, height), self.interpolation))
+        pixels = np.atleast_3d(np.asarray(picture.resize((width, height), self.interpolation)))
         if self.crop:
             if height < self.crop[0] or width < self.crop[1]:
                 raise DataError(
@@ -146,7 +146,7 @@ def _decode(path: Path, mode: str) -> Image.Image:
     except Image.DecompressionBombError as error:
         raise _too_large(path) from error
     except Exception as error:  # each decoder has errors of its own
-        reason = "unknown format" if isinstance(error, Image.UnidentifiedImageError) else error
+        reason = "unknown format" if isinstance(error, UnidentifiedImageError) else error
         raise DataError(f"{path} is not a readable picture ({reason}). Remove it.") from error
 
 

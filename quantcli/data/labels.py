@@ -15,14 +15,16 @@ from quantcli.data.table import LABEL_HEADINGS, Row, class_number, read_table
 LABELS_FILE = "labels.csv"
 
 
-def labels_of_files(root: Path, files: Sequence[Path], reading: Reading) -> Array | None:
+def labels_of_files(
+    root: Path, files: Sequence[Path], reading: Reading, class_folders: bool = True
+) -> Array | None:
     """One class for each file, if the CSV names the files or they lie in class folders."""
     table = reading.settings.labels
     if table is None and root.is_dir():
         table = next((p for p in sorted(root.iterdir()) if p.name.lower() == LABELS_FILE), None)
     if table is None:
-        return _from_folders(root, files, reading.notes)
-    rows = read_table(table, LABEL_HEADINGS)
+        return _from_folders(root, files, reading.notes) if class_folders else None
+    rows = _rows(table)
     width = max((len(row.cells) for row in rows), default=0)
     names = [_names(root, file) for file in files]
     # The column of file names is the one that names the most files, whatever its heading.
@@ -41,7 +43,7 @@ def labels_in_order(source: Path, count: int, reading: Reading) -> Array | None:
     table = reading.settings.labels
     if table is None:
         return None
-    rows = read_table(table, LABEL_HEADINGS)
+    rows = _rows(table)
     column = 0
     for index, row in enumerate(rows):
         if (headed := row.column(LABEL_HEADINGS)) is not None:
@@ -55,6 +57,13 @@ def labels_in_order(source: Path, count: int, reading: Reading) -> Array | None:
         reading.notes.append(note)
         return None
     return np.array([class_number(table, row, column) for row in rows], np.int64)
+
+
+def _rows(table: Path) -> list[Row]:
+    rows = read_table(table, LABEL_HEADINGS)
+    if not rows or rows[-1].column(LABEL_HEADINGS) is not None:
+        raise DataError(f"{table} holds no labels. Give a row for each sample, or remove it.")
+    return rows
 
 
 def _plain(path: str) -> str:

@@ -11,6 +11,7 @@ import numpy as np
 from quantcli.config.data import Data
 from quantcli.core.errors import DataError
 from quantcli.core.samples import Array, InputSpec
+from quantcli.data.spool import Spool
 
 Rows = Array | EllipsisType
 """Indices along axis 0, or everything."""
@@ -49,6 +50,7 @@ class Reading:
     settings: Data
     max_samples: int | None = None
     notes: list[str] = field(default_factory=list)
+    spool: Spool = field(default_factory=Spool)
 
     def sole_input(self, source: Path | str) -> InputSpec:
         """The input that data without names is for."""

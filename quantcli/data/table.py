@@ -62,13 +62,16 @@ def read_table(path: Path, headings: Collection[str]) -> list[Row]:
 
 def class_number(path: Path, row: Row, column: int) -> int:
     """The whole number in a label's cell."""
-    found = re.fullmatch(r"([-+]?[0-9]{1,18})(?:[.,]0{1,2})?", row.cell(column))
-    if found is None:
-        raise DataError(
-            f"{path}:{row.line}: the label {row.cell(column)[:60]!r} is not a class number. "
-            "Give the index of the model's output for that class, in plain digits."
-        )
-    return int(found[1])
+    cell = row.cell(column)
+    # As numpy.savetxt and pandas write one too, but not 1.000, which may be a thousand.
+    if re.fullmatch(r"[-+]?\d{1,9}([.,](\d{1,2}|\d{4,20}))?|\d([.,]\d{1,20})?[eE]\+?0?\d", cell):
+        number = float(cell.replace(",", "."))
+        if number.is_integer():
+            return int(number)
+    raise DataError(
+        f"{path}:{row.line}: the label {cell[:60]!r} is not a class number. "
+        "Give the index of the model's output for that class, in plain digits."
+    )
 
 
 def _score(lines: list[str], delimiter: str, headings: Collection[str]) -> tuple[int, int]:

@@ -26,7 +26,8 @@ def read_test_sets(root: Path, files: Sequence[Path], reading: Reading) -> list[
 
 def _piece(folder: Path, files: Mapping[int, Path], reading: Reading) -> Piece:
     in_order = [spec.name for spec in sorted(reading.inputs, key=lambda spec: spec.optional)]
-    paths, shapes = {}, {}
+    paths: dict[str, Path] = {}
+    shapes = {}
     for position, path in files.items():
         name, array = _tensor(path)
         if name not in in_order:

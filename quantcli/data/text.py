@@ -18,7 +18,12 @@ from quantcli.data.table import LABEL_HEADINGS, MAX_TEXT_BYTES, class_number, re
 
 TOKENIZER_FILE = "tokenizer.json"
 
-_TRUNCATION = {"max_length": 512, "strategy": "LongestFirst", "direction": "Right", "stride": 0}
+_TRUNCATION: dict[str, Any] = {
+    "max_length": 512,
+    "strategy": "LongestFirst",
+    "direction": "Right",
+    "stride": 0,
+}
 _TEXT_HEADINGS = ("text", "sentence", "sentence1")
 _PAIR_HEADINGS = ("text_pair", "sentence2")
 # The first word that an input's name contains decides what it is fed.
@@ -93,9 +98,13 @@ def _table_lines(path: Path) -> list[_Line]:
     for row in body:
         if any(row.cells[len(header.cells) :]):
             raise DataError(f"{path}:{row.line}: more cells than headings. Put the text in quotes.")
+        if not row.cell(column):
+            raise DataError(f"{path}:{row.line}: the text is empty. Fill it in, or remove the row.")
         text = row.cell(column) if pair is None else (row.cell(column), row.cell(pair))
         number = None if label is None else class_number(path, row, label)
         lines.append(_Line(f"{path}:{row.line}", text, number))
+    if lines and str(lines[-1].text).casefold() == "total" and label is not None:
+        raise DataError(f"{lines[-1].place}: this looks like a row of totals. Remove it.")
     return lines
 
 

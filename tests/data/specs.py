@@ -1,0 +1,28 @@
+"""Shorthand for the tests of data."""
+
+import numpy as np
+
+from quantcli.config.data import Data
+from quantcli.core.samples import InputSpec
+from quantcli.data.open import open_data
+
+
+def spec(name, *shape, dtype="f4", optional=False):
+    return InputSpec(name, np.dtype(dtype), shape, optional)
+
+
+def opened(source, *inputs, max_samples=None, seed=0, **settings):
+    return open_data(source, inputs, Data(**settings), max_samples=max_samples, seed=seed)
+
+
+def numbered(count, *shape):
+    """Samples that are each filled with their own index."""
+    return np.arange(count, dtype="f4").repeat(int(np.prod(shape))).reshape(count, *shape)
+
+
+def numbers_in(batches, name="x"):
+    return [int(sample.flat[0]) for batch in batches for sample in batch.feeds[name]]
+
+
+def labels_in(batches):
+    return [int(label) for batch in batches for label in batch.labels]
