@@ -7,7 +7,7 @@ from typing import Any
 from quantcli.api.conclude import conclude
 from quantcli.api.inspection import Observed, describe, observable_grids
 from quantcli.api.job import Job, PathLike, open_job
-from quantcli.api.measure import measure
+from quantcli.api.measure import check_original, measure
 from quantcli.api.report import ModelFile, Result
 from quantcli.config.resolve import ConfigSource, resolve
 from quantcli.core.errors import ModelError
@@ -38,7 +38,11 @@ def compare(
         _check_interfaces(job.source, other)
         specs, limit = input_specs(job.source.model), resolved.max_samples
         batches = open_data(data, specs, resolved.data, max_samples=limit, seed=resolved.seed)
-        measured = measure(job, other.model, None, batches, "data")
+        try:
+            measured = measure(job, other.model, None, batches, "data")
+        except ModelError as error:
+            check_original(job, batches)
+            raise ModelError(f"{other.path}: {error}") from error
         observed, warnings = _look_inside(job, other, batches)
         ratio = other.stored_bytes / job.source.stored_bytes
         report = conclude(

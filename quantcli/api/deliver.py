@@ -9,7 +9,7 @@ import onnx_ir as ir
 
 from quantcli.api.conclude import conclude
 from quantcli.api.job import Job
-from quantcli.api.measure import measure, open_candidate
+from quantcli.api.measure import check_original, measure, open_candidate
 from quantcli.api.report import ModelFile, Result
 from quantcli.calibration.record import CalibrationRecord
 from quantcli.core.errors import ModelError, QuantcliError
@@ -22,7 +22,6 @@ from quantcli.drift.record import DriftRecord, Measurements, Origin, Verdict
 from quantcli.embedding.record import EmbeddingRecord
 from quantcli.fusion.record import FusionRecord
 from quantcli.graph.save import staged
-from quantcli.graph.session import Session
 
 
 def deliver(
@@ -117,9 +116,7 @@ def _tried_out(
 
 def _blame(job: Job, batches: Sequence[Batch], error: ModelError) -> QuantcliError:
     """A failure is the user's model or data if the original fails too, and otherwise ours."""
-    original = Session(job.source.model, job.runtime)
-    for batch in batches:
-        original.run(batch)
+    check_original(job, batches)
     return QuantcliError(
         f"The original runs but the result does not, so nothing was written. {error} "
         "This is a fault of quantcli; please report it."

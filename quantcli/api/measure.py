@@ -10,6 +10,7 @@ import onnx_ir as ir
 import onnxruntime as ort
 
 from quantcli.api.job import Job
+from quantcli.core.errors import ModelError
 from quantcli.core.progress import step, track
 from quantcli.core.samples import Batch
 from quantcli.core.scratch import working_folder
@@ -125,6 +126,16 @@ def measure(
         )
         latency = measure_latency(original, candidate.session, batches[0]) if original else None
         return Measurements(drift=drift, latency=latency, kernels=candidate.finish())
+
+
+def check_original(job: Job, batches: Sequence[Batch]) -> None:
+    """Raise if the original cannot run either, to tell whose fault a failure is."""
+    try:
+        original = Session(job.source.model, job.runtime)
+        for batch in batches:
+            original.run(batch)
+    except ModelError as error:
+        raise ModelError(f"{job.source.path}: {error}") from error
 
 
 def _options(model: ir.Model, runtime: Runtime, timed: bool = False) -> ort.SessionOptions:

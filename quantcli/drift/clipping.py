@@ -30,7 +30,8 @@ class _Watch:
         self.clipped, self.signal, self.noise = 0, 0.0, 0.0
 
     def add(self, tensor: Array) -> None:
-        grid, values = self.grid, tensor[np.isfinite(tensor)]
+        # In float64, since a grid that spans a mask of -3e38 has margins beyond float32.
+        grid, values = self.grid, tensor[np.isfinite(tensor)].astype(np.float64)
         # Tools drop a Relu or Relu6 and leave its work to the quantizer: that is not an error.
         if grid.low == 0:
             values = values.clip(
@@ -39,8 +40,9 @@ class _Watch:
         self.counts += np.histogram(values.clip(*self.span), _BINS, self.span)[0]
         outside = (values < grid.low - grid.scale / 2) | (values > grid.high + grid.scale / 2)
         self.clipped += int(np.count_nonzero(outside))
-        self.signal += float(np.square(values, dtype=np.float64).sum())
-        self.noise += float(np.square(values - grid.snap(values), dtype=np.float64).sum())
+        self.signal += float(np.square(values).sum())
+        with np.errstate(over="ignore"):
+            self.noise += float(np.square(values - grid.snap(values)).sum())
 
     def record(self) -> ObservedRecord:
         return ObservedRecord(

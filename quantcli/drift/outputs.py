@@ -15,11 +15,9 @@ Outputs = Mapping[str, Array]
 
 
 def as_array(value: Any) -> Array:
-    """Any onnxruntime result as one array: a tensor, a sequence, a map or an absent optional."""
+    """Any onnxruntime result as one array: a tensor, a sequence or an absent optional."""
     if value is None:
         return np.empty(0, np.float32)
-    if isinstance(value, dict):
-        return as_array(np.array([[value[key] for key in sorted(value)]]))
     if isinstance(value, list):
         pieces = [as_array(piece) for piece in value] or [as_array(None)]
         if pieces[0].ndim == 0 or len({piece.shape[1:] for piece in pieces}) > 1:

@@ -57,10 +57,11 @@ class Quantizer:
     def grid(self) -> Grid | None:
         """The one grid of a float32 tensor that is statically quantized to integers."""
         found = self.record()
-        if found.granularity != "tensor" or not found.scale_min or "int" not in (self.dtype or ""):
-            return None
         sign, _, bits = (self.dtype or "").partition("int")
-        return Grid(found.scale_min, found.zero_point_min or 0, IntType(int(bits), not sign))
+        scale = found.scale_min or 0
+        if found.granularity != "tensor" or scale <= 0 or not bits:
+            return None
+        return Grid(scale, found.zero_point_min or 0, IntType(int(bits), not sign))
 
     def rounding_sqnr_db(self) -> float | None:
         """For stored codes: their power over that of uniform rounding error, step^2 / 12."""

@@ -8,6 +8,7 @@ from quantcli.reports.blocks import Histogram, Profile
 _WIDTH, _HEIGHT = 1000.0, 180.0
 _SMALL_WIDTH, _SMALL_HEIGHT = 240.0, 64.0
 _WIDEST_BAR = 60.0
+_LETTER_WIDTH, _SHORTEST_LABEL = 7.0, 10
 _STEP_DB = 10
 _CEILING_DB = 80
 _WORST = 5
@@ -22,6 +23,8 @@ class Bar:
     width: float
     height: float
     worst: bool
+    label: str
+    """The end of the name, where the bars are few enough to leave room for it."""
 
 
 @dataclass(frozen=True)
@@ -53,8 +56,23 @@ def profile_chart(profile: Profile) -> ProfileChart:
     def y(value: float) -> float:
         return round(_HEIGHT * (min(value, _CEILING_DB) - top) / (bottom - top), 1)
 
+    def label(name: str) -> str:
+        room = int(pitch / _LETTER_WIDTH)
+        if room < _SHORTEST_LABEL:
+            return ""
+        return name if len(name) <= room else f"\N{HORIZONTAL ELLIPSIS}{name[1 - room :]}"
+
     bars = [
-        Bar(name, v, (i + 0.5) * pitch - width / 2, y(v), width, _HEIGHT - y(v), v <= worst)
+        Bar(
+            name,
+            v,
+            (i + 0.5) * pitch - width / 2,
+            y(v),
+            width,
+            _HEIGHT - y(v),
+            v <= worst,
+            label(name),
+        )
         for i, (name, v) in enumerate(points)
     ]
     step = _STEP_DB * math.ceil((bottom - top) / (6 * _STEP_DB))

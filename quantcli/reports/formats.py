@@ -1,5 +1,6 @@
 """Report files: the extension chooses the format."""
 
+import json
 from collections.abc import Callable
 from pathlib import Path
 
@@ -9,8 +10,15 @@ from quantcli.core.files import write_atomic
 from quantcli.reports import html, junit, markdown
 from quantcli.reports.document import page_of, title_of
 
+
+def _json(report: Report) -> str:
+    """Not pydantic's own, which refuses a file name that is not valid Unicode."""
+    strict = json.loads(json.dumps(report.model_dump()), parse_constant=lambda _: None)
+    return json.dumps(strict, indent=2, ensure_ascii=False) + "\n"
+
+
 _FORMATS: dict[str, Callable[[Report], str]] = {
-    ".json": lambda report: report.model_dump_json(indent=2) + "\n",
+    ".json": _json,
     ".html": lambda report: html.render(page_of(report)),
     ".md": lambda report: markdown.render(page_of(report)),
     ".xml": lambda report: junit.render([junit.suite_of(report, title_of(report))]),

@@ -7,7 +7,7 @@ from xml.etree.ElementTree import Element, SubElement, indent, tostring
 from quantcli.api.report import Report
 from quantcli.drift.record import Verdict
 from quantcli.reports.blocks import visible
-from quantcli.reports.views.gates import figure_form
+from quantcli.reports.views.gates import finding
 
 
 @dataclass(frozen=True)
@@ -39,21 +39,7 @@ def suite_of(report: Report, name: str) -> Suite:
 
 def case_of(gate: Verdict) -> Case:
     """A gate, with its figures whether it passed or not."""
-    return Case(gate.title, None if gate.passed else _finding(gate), output=_finding(gate))
-
-
-def _finding(gate: Verdict) -> str:
-    form, parts = figure_form(gate), []
-    for label, value in (
-        ("measured", gate.value),
-        ("limit", gate.limit),
-        ("baseline", gate.baseline),
-    ):
-        if value is not None:
-            parts.append(f"{label} {value:{form}}")
-    if gate.interval:
-        parts.append(f"95% interval {gate.interval[0]:{form}} to {gate.interval[1]:{form}}")
-    return ", ".join([*parts, gate.note] if gate.note else parts) or "no details"
+    return Case(gate.title, None if gate.passed else finding(gate), output=finding(gate))
 
 
 def render(suites: Sequence[Suite]) -> str:

@@ -3,18 +3,16 @@
 import errno
 import sys
 from collections.abc import Iterable, Iterator, Sequence
-from typing import TYPE_CHECKING
 
 from rich.cells import cell_len
 from rich.console import Console
 from rich.panel import Panel
 from rich.text import Text
 
+from quantcli.api.report import Report
 from quantcli.reports.blocks import Block, Cell, Facts, Note, Table, as_cell, is_numeric, visible
 from quantcli.reports.document import Page, page_of
-
-if TYPE_CHECKING:
-    from quantcli.api.report import Report
+from quantcli.reports.views.gates import finding
 
 _STYLES = {"plain": "", "good": "green", "warn": "yellow", "bad": "red"}
 _GUTTER = "  "
@@ -44,7 +42,7 @@ def console(stderr: bool = False) -> Console:
     )
 
 
-def show_report(report: "Report", verbose: bool = False, quiet: bool = False) -> None:
+def show_report(report: Report, verbose: bool = False, quiet: bool = False) -> None:
     """Results on stdout; then the warnings, where they are seen last, on stderr."""
     page, errors = page_of(report), console(stderr=True)
     try:
@@ -61,8 +59,9 @@ def show_report(report: "Report", verbose: bool = False, quiet: bool = False) ->
                 errors.print(Panel(text, title="WARNING", title_align="left", border_style="red"))
             else:
                 errors.print(f"WARNING: {visible(alert)}", soft_wrap=True)
-        if not report.passed and (quiet or not sys.stdout.isatty()):
-            errors.print(visible(page.verdict.text), soft_wrap=True)
+        if quiet or not sys.stdout.isatty():
+            for gate in (gate for gate in report.gates if not gate.passed):
+                errors.print(visible(f"Gate failed: {gate.title}: {finding(gate)}"), soft_wrap=True)
 
 
 def show_page(page: Page, target: Console, verbose: bool = False) -> None:

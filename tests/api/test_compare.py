@@ -87,6 +87,21 @@ def test_models_with_other_interfaces_are_refused(folder, tmp_path, port, output
         compare(folder, net.save(tmp_path))
 
 
+def test_the_model_that_cannot_run_is_named(folder, tmp_path):
+    net = Net()
+    net.output(net.op("Reshape", net.image(), net.const([-1, 7]), out="logits"))
+    with pytest.raises(quantcli.ModelError, match=f"{tmp_path.name}.model.onnx: "):
+        compare(folder, net.save(tmp_path))
+
+
+def test_a_grid_that_spans_a_mask_is_observed(tmp_path):
+    net = Net()
+    grid = net.const(np.finfo("f4").max / 255), net.const(np.uint8(255))
+    net.output(net.op("DequantizeLinear", net.op("QuantizeLinear", net.image(), *grid), *grid))
+    net.save(tmp_path)
+    assert compare(tmp_path, "model.onnx").inspection.activations[0].sqnr_db == 0
+
+
 @pytest.fixture(scope="module")
 def baseline(folder):
     path = folder / "baseline.json"

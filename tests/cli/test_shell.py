@@ -47,7 +47,7 @@ def test_a_failed_gate_exits_1_and_still_writes_every_report(tmp_path):
     flags = [part for path in reports for part in ("--report", path)]
     result = invoke(*COMPARE, "--min-sqnr", 99, "-q", *flags)
     assert (result.exit_code, result.stdout) == (1, "")
-    assert "FAILED: min_sqnr_db on logits" in result.stderr
+    assert "Gate failed: min_sqnr_db on logits: measured" in result.stderr
     assert all("min_sqnr_db" in path.read_text("utf-8") for path in reports)
     assert sorted(reports[0].parent.iterdir()) == sorted(reports)
 

@@ -118,9 +118,9 @@ def test_empty_batches_are_passed_over():
     assert output_of([empty], [empty], size=2).kind == "empty"
 
 
-def test_sequences_maps_and_strings_survive_a_recording():
+def test_sequences_and_strings_survive_a_recording():
     raw = {
-        "maps": [{0: 0.25, 1: 0.75}, {1: 0.5, 0: 0.5}],
+        "rows": [np.ones((1, 2)), np.zeros((1, 2))],
         "ragged": [np.ones((1, 2)), np.ones((1, 3))],
         "words": np.array(["é", "bc"], object),
         "absent": None,
@@ -128,7 +128,7 @@ def test_sequences_maps_and_strings_survive_a_recording():
     recording = Recording([{name: as_array(value) for name, value in raw.items()}] * 2)
     for _ in range(2):
         for outputs in recording:
-            assert outputs["maps"].tolist() == [[0.25, 0.75], [0.5, 0.5]]
+            assert outputs["rows"].tolist() == [[1, 1], [0, 0]]
             assert outputs["words"].tolist() == ["é", "bc"]
             assert (outputs["ragged"].shape, outputs["absent"].size) == ((5,), 0)
 

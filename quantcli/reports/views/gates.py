@@ -28,7 +28,7 @@ def blocks(gates: Sequence[Verdict], changes: Sequence[Change] | None) -> list[B
 
 
 def _row(gate: Verdict) -> list[Cell]:
-    form = figure_form(gate)
+    form = _figure_form(gate)
     outcome = Cell("FAIL", tone="bad")
     if gate.passed:
         outcome = Cell("pass, unsure", tone="warn") if gate.undecided else Cell("pass", tone="good")
@@ -42,7 +42,22 @@ def _row(gate: Verdict) -> list[Cell]:
     ]
 
 
-def figure_form(gate: Verdict) -> str:
+def finding(gate: Verdict) -> str:
+    """The figures behind a verdict, as a phrase."""
+    form, parts = _figure_form(gate), []
+    for label, value in (
+        ("measured", gate.value),
+        ("limit", gate.limit),
+        ("baseline", gate.baseline),
+    ):
+        if value is not None:
+            parts.append(f"{label} {value:{form}}")
+    if gate.interval:
+        parts.append(f"95% interval {gate.interval[0]:{form}} to {gate.interval[1]:{form}}")
+    return ", ".join([*parts, gate.note] if gate.note else parts) or "no details"
+
+
+def _figure_form(gate: Verdict) -> str:
     """A format with enough digits to tell the value from the limit."""
     if gate.value is None or gate.limit is None or gate.value == gate.limit:
         return ".6g" if "cosine" in gate.gate else ".4g"
