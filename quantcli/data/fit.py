@@ -87,8 +87,7 @@ def fit(piece: Piece, inputs: Sequence[InputSpec], notes: list[str]) -> Fitted:
         for name in spare
         if name != label
     ]
-    shapes = {spec.name: piece.shapes[spec.name] for spec in fed}
-    fitted = _line_up(piece, fed, shapes, label)
+    fitted = _line_up(piece, fed, label)
     samples = fitted.samples
     if max(samples, fitted.count) > MAX_SAMPLES:
         raise DataError(f"{piece.source} holds over {MAX_SAMPLES:,} samples. Save a part of it.")
@@ -114,40 +113,45 @@ def _fed_inputs(piece: Piece, inputs: Sequence[InputSpec]) -> list[InputSpec]:
     return [spec for spec in inputs if spec.name in piece.shapes]
 
 
-def _line_up(
-    piece: Piece, fed: list[InputSpec], shapes: Mapping[str, Shape], label: str | None
-) -> Fitted:
+def _line_up(piece: Piece, fed: list[InputSpec], label: str | None) -> Fitted:
+    """The first reading of the shapes that works: as rows, one feed, one sample, or a stack."""
+    shapes = piece.shapes
     batched = _batched_inputs(fed, shapes)
-    shared = frozenset(shapes) - {spec.name for spec in batched}
-    others_fit = all(_fits(shapes[spec.name], spec) for spec in fed if spec.name in shared)
+    shared = frozenset(spec.name for spec in fed if spec not in batched)
     fixed = next((dim for spec in batched if isinstance(dim := _first(spec), int)), None)
-    named = any(_is_batch(_first(spec)) for spec in batched)
-    if batched and others_fit and all(_fits(shapes[s.name], s, skip=1) for s in batched):
-        counts = {spec.name: shapes[spec.name][0] for spec in batched}
-        sure = named or piece.row_names is not None
-        if len(set(counts.values())) == 1 and (sure or _may_be_batch(batched, shared, shapes)):
-            count = counts[batched[0].name]
-            return Fitted(piece, fed, "rows", count, 1, shared, fixed, sure, label)
-        _check_counts(piece, [spec for spec in batched if _is_batch(_first(spec))], counts)
     listed = piece.row_names is not None
+
+    def fits_batched(added: Shape) -> bool:
+        return bool(batched) and all(
+            _fits(shapes[spec.name], spec)
+            if spec.name in shared
+            else _fits(added + shapes[spec.name], spec, skip=1)
+            for spec in fed
+        )
+
+    if fits_batched(()):
+        named = [spec for spec in batched if _is_batch(_first(spec))]
+        counts = {spec.name: shapes[spec.name][0] for spec in batched}
+        _check_counts(piece, named, counts)
+        sure = bool(named) or listed
+        if len(set(counts.values())) == 1 and (sure or _may_be_batch(batched, shared, shapes)):
+            return Fitted(piece, fed, "rows", max(counts.values()), 1, shared, fixed, sure, label)
     if not listed and all(_fits(shapes[spec.name], spec) for spec in fed):
         return Fitted(piece, fed, "feed", 1, _batch_size(fed, shapes), label=label)
-    if (
-        not listed
-        and batched
-        and others_fit
-        and all(_fits((1, *shapes[s.name]), s, skip=1) for s in batched)
-    ):
+    if not listed and fits_batched((1,)):
         return Fitted(piece, fed, "sample", 1, 1, shared, fixed, True, label)
-    inner = {name: shape[1:] for name, shape in shapes.items()}
-    leading = {shape[:1] for shape in shapes.values()}
-    if len(leading) == 1 and () not in leading and all(_fits(inner[s.name], s) for s in fed):
-        count = leading.pop()[0]
-        one_each = piece.row_names or (label and piece.shapes[label] == (count,))
-        return Fitted(
-            piece, fed, "stack", count, 1 if one_each else _batch_size(fed, inner), label=label
-        )
-    raise _wrong_shape(piece, fed, shapes)
+    return _as_stack(piece, fed, label)
+
+
+def _as_stack(piece: Piece, fed: list[InputSpec], label: str | None) -> Fitted:
+    inner = {spec.name: piece.shapes[spec.name][1:] for spec in fed}
+    leading = {piece.shapes[spec.name][:1] for spec in fed}
+    if len(leading) > 1 or () in leading or not all(_fits(inner[s.name], s) for s in fed):
+        raise _wrong_shape(piece, fed, piece.shapes)
+    (count,) = leading.pop()
+    one_each = piece.row_names or (label and piece.shapes[label] == (count,))
+    size = 1 if one_each else _batch_size(fed, inner)
+    return Fitted(piece, fed, "stack", count, size, label=label)
 
 
 def _first(spec: InputSpec) -> int | str | None:

@@ -115,6 +115,8 @@ def test_what_is_unused_or_doubtful_is_noted(tmp_path):
 
 
 def test_paths_that_hold_no_data(tmp_path):
+    with pytest.raises(DataError, match="path of the data is empty"):
+        opened("", X)
     (tmp_path / "calib").mkdir()
     with pytest.raises(DataError, match="holds no data"):
         opened(tmp_path / "calib", X)
