@@ -14,6 +14,7 @@ from quantcli.core.progress import step, track
 from quantcli.core.samples import Array, Batch
 from quantcli.drift.outputs import Outputs, record_outputs, run_outputs
 from quantcli.fusion.driver import fuse
+from quantcli.fusion.matching import made_by
 from quantcli.fusion.record import Check, FusionRecord
 from quantcli.graph.edit import operand, values
 from quantcli.graph.fold import RANDOM_OPS
@@ -23,6 +24,7 @@ from quantcli.graph.session import Runtime, Session, session_options
 # to float16 or to integers inside a model magnifies the same small differences.
 _FLOAT32_DB, _FLOAT16_DB, _ROUNDING_DB = 80.0, 40.0, 30.0
 _ROUNDING_OPS = frozenset({"QuantizeLinear", "DynamicQuantizeLinear"})
+_SATURATING_OPS = ("Sigmoid", "Softmax", "Tanh", "ArgMax")
 _NEGLIGIBLE = 2e-6  # the runtime's own Sigmoid and Tanh are no closer than this near zero
 _RUNTIME_MARGIN_DB = 12.0
 _TIED_SHARE = 1e-3  # of integer outputs, which a near tie may flip
@@ -117,13 +119,15 @@ class _Reference:
 
     def __init__(self, model: ir.Model, batches: Sequence[Batch], runtime: Runtime) -> None:
         self.model, self.batches, self.runtime = model, batches, runtime
-        self.outputs = record_outputs(lean_session(model, runtime), batches)
+        self.logits = _logits(model)
+        session = lean_session(_exposing(model, self.logits), runtime)
+        self.outputs = record_outputs(session, batches)
         self._own_gaps: dict[str, _Gap] | None = None
 
     def check(self, candidate: ir.Model) -> Check:
         count = len(self.batches)
         try:
-            gaps = self._gaps(candidate, optimize=False)
+            gaps = self._gaps(_exposing(candidate, self.logits), optimize=False)
             objection = self._objection(gaps) or self._objection_when_optimized(candidate)
         except ModelError as error:
             return Check(status="different", batches=count, detail=f"the result fails ({error})")
@@ -131,6 +135,7 @@ class _Reference:
             return Check(status="not_run", detail="the model draws random numbers")
         if not objection and not any(gap.compared for gap in gaps.values()):
             return Check(status="not_run", detail="the original gives no finite output")
+        gaps = {name: gap for name, gap in gaps.items() if name not in self.logits}
         worst = min(gap.sqnr_db for gap in gaps.values())
         return Check(
             status="different" if objection else "equal",
@@ -163,11 +168,27 @@ class _Reference:
         for name, gap in gaps.items():
             if gap.objection(least_db) is None:
                 continue
-            self._own_gaps = self._own_gaps or self._gaps(self.model, optimize=True)
+            self._own_gaps = self._own_gaps or self._gaps(_exposing(self.model, self.logits), True)
             allowed = min(least_db, self._own_gaps[name].sqnr_db - _RUNTIME_MARGIN_DB)
             if objection := gap.objection(max(allowed, _ROUNDING_DB - _RUNTIME_MARGIN_DB)):
-                return f"output {name!r} {objection}"
+                return f"{'value' if name in self.logits else 'output'} {name!r} {objection}"
         return None
+
+
+def _logits(model: ir.Model) -> set[str]:
+    """What the final Sigmoids and the like read: once saturated, those would hide any error."""
+    last = (made_by(output, *_SATURATING_OPS) for output in model.graph.outputs)
+    inputs = (node.inputs[0] for node in last if node is not None)
+    return {v.name for v in inputs if v is not None and v.name and not v.is_graph_output()}
+
+
+def _exposing(model: ir.Model, names: set[str]) -> ir.Model:
+    """`model` with those of these inner values that it still has as further outputs."""
+    if not names:
+        return model
+    model = model.clone()
+    model.graph.outputs.extend(v for node in model.graph for v in node.outputs if v.name in names)
+    return model
 
 
 def _least_db(model: ir.Model) -> float:

@@ -23,7 +23,7 @@ def fuse(model: ir.Model, settings: Fusion) -> tuple[ir.Model, FusionRecord]:
     run.settle()
     record = FusionRecord(
         rules=tuple(RuleCount(rule=rule.name, count=run.counts[rule.name]) for rule in run.rules),
-        declined=tuple(run.declined.values()),
+        declined=tuple((run.declined_for_opset | run.declined).values()),
         nodes_before=count_nodes(model),
         nodes_after=count_nodes(run.model),
         opset_before=opset(model),
@@ -38,13 +38,19 @@ def count_nodes(model: ir.Model) -> int:
     return sum(not is_op(node, "Constant") for node in model.graph.all_nodes())
 
 
+class _NoOpset(Declined):
+    """The edit needs an opset that the model may not or cannot have."""
+
+
 class _Run:
     def __init__(self, model: ir.Model, rules: Sequence[Rule], max_opset: int | None) -> None:
         self.rewriter = Rewriter(model)
         self.rules = rules
         self.max_opset = max_opset
         self.counts: Counter[str] = Counter()
-        self.declined: dict[tuple[str, ir.Node], NearMatch] = {}
+        self.declined: dict[tuple[str, str], NearMatch] = {}
+        # Later rules may take such a pattern apart, so this refusal is kept for good.
+        self.declined_for_opset: dict[tuple[str, str], NearMatch] = {}
         self.raised_by: set[str] = set()
         self._wanted: dict[str, int] = {}
         self._unreachable: dict[int, str] = {}
@@ -89,18 +95,18 @@ class _Run:
                     edit.apply(self.rewriter)
                     self.counts[rule.name] += 1
             except Declined as refusal:
-                self.declined[rule.name, node] = NearMatch(
-                    rule=rule.name, node=node.name or "", reason=str(refusal)
-                )
+                name = node.name or ""
+                kept = self.declined_for_opset if isinstance(refusal, _NoOpset) else self.declined
+                kept[rule.name, name] = NearMatch(rule=rule.name, node=name, reason=str(refusal))
 
     def _is_ready(self, rule: Rule, edit: Edit) -> bool:
         """Whether the opset allows the edit now. If it may rise, that is noted for later."""
         if edit.opset <= opset(self.model):
             return True
         if self.max_opset is not None and edit.opset > self.max_opset:
-            raise Declined(f"it needs opset {edit.opset}, and max_opset is {self.max_opset}")
+            raise _NoOpset(f"it needs opset {edit.opset}, and max_opset is {self.max_opset}")
         if edit.opset in self._unreachable:
-            raise Declined(f"it needs opset {edit.opset}. {self._unreachable[edit.opset]}")
+            raise _NoOpset(f"it needs opset {edit.opset}. {self._unreachable[edit.opset]}")
         self._wanted[rule.name] = max(edit.opset, self._wanted.get(rule.name, 0))
         return False
 

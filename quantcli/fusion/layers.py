@@ -13,7 +13,8 @@ from quantcli.graph.edit import attribute, constant, is_constant, is_op, operand
 from quantcli.graph.shapes import rank
 
 LAYERS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
-_LARGEST_COPY_BYTES = 1 << 20
+# Layers that share a weight may each get a copy of a moderate one; a table stays one.
+_FREE_COPY_BYTES, _LARGEST_COPY_BYTES = 4096, 1 << 20
 
 
 @dataclass(frozen=True)
@@ -66,10 +67,10 @@ class Layer:
             return
         value, dtype = self.node.inputs[1], self.weight.dtype.numpy()
         assert value is not None
-        others = [reader for reader in value.consumers() if reader is not self.node]
-        large = self.weight.nbytes > _LARGEST_COPY_BYTES
-        if any(large or not is_op(reader, *LAYERS) for reader in others):
-            raise Declined("the weight is shared, and a copy would make the file larger")
+        if self.weight.nbytes > _FREE_COPY_BYTES and len(readers := value.consumers()) > 1:
+            large = self.weight.nbytes > _LARGEST_COPY_BYTES
+            if large or not all(is_op(reader, *LAYERS) for reader in readers):
+                raise Declined("the weight is shared, and a copy would make the file larger")
         self.require_finite(factor)
         if dtype == np.float16 and self.weight.size:
             self.require_finite(np.abs(factor).max() * float(np.abs(self.weight.numpy()).max()))

@@ -10,6 +10,7 @@ from itertools import count
 import onnx
 import onnx_ir as ir
 
+from quantcli.core.samples import Array
 from quantcli.graph import symbols
 from quantcli.graph.edit import is_constant, subgraphs
 from quantcli.graph.symbols import Dim, dimensions, rank
@@ -22,6 +23,7 @@ _SIZED_BY_SYMBOLS = {
     "Range": symbols.counted,
     "Conv": symbols.convolved,
 }
+_OWN_SYMBOL = "size__"
 _LARGEST_PARAMETER = 64  # elements of a constant that may decide a shape
 _REFUSALS = (
     onnx.defs.SchemaError,
@@ -48,9 +50,8 @@ def infer_node(
     for value, kind in zip(node.inputs, types, strict=True):
         if value is not None and kind is not None:
             named[value.name or ""] = kind
-            tensor = value.const_value if is_constant(value) else None
-            if tensor is not None and tensor.size <= _LARGEST_PARAMETER and len(tensor.shape) < 2:
-                contents[value.name or ""] = onnx.numpy_helper.from_array(tensor.numpy())
+            if (content := _parameter(value)) is not None:
+                contents[value.name or ""] = onnx.numpy_helper.from_array(content)
     inferred = {}
     if all(kind is None or kind.WhichOneof("value") for kind in types):
         try:
@@ -62,13 +63,21 @@ def infer_node(
     return [inferred.get(value.name or "", onnx.TypeProto()) for value in node.outputs]
 
 
+def _parameter(value: ir.Value) -> Array | None:
+    """The content of a short vector that is constant, or that follows from fixed sizes."""
+    if value.const_value is not None and is_constant(value):
+        short = value.const_value.size <= _LARGEST_PARAMETER and len(value.const_value.shape) < 2
+        return value.const_value.numpy() if short else None
+    return symbols.fixed_content(value)
+
+
 class _Inference:
     def __init__(self, model: ir.Model) -> None:
         self.model = model
         self.types: dict[ir.Value, onnx.TypeProto] = {}
         ends = [value for graph in model.graphs() for value in (*graph.inputs, *graph.outputs)]
         taken = {dim for value in ends for dim in dimensions(value) or ()}
-        self.symbols = (name for n in count() if (name := f"size__{n}") not in taken)
+        self.symbols = (name for n in count() if (name := f"{_OWN_SYMBOL}{n}") not in taken)
 
     def visit(self, graph: ir.Graph) -> None:
         for value in graph.initializers.values():
@@ -84,9 +93,18 @@ class _Inference:
                 types = [None if value is None else self._type(value) for value in node.inputs]
                 inferred = infer_node(node, types, self.model.opset_imports.get("", 1))
             else:
+                self._renew_symbols(node)
                 continue
             for value, kind in zip(node.outputs, inferred, strict=False):
                 self._assign(node, value, kind)
+
+    def _renew_symbols(self, node: ir.Node) -> None:
+        """A symbol that an earlier inference left on a custom operator means nothing now."""
+        for value in node.outputs:
+            if (dims := dimensions(value)) is not None and not value.is_graph_output():
+                stale = (dim is None or str(dim).startswith(_OWN_SYMBOL) for dim in dims)
+                pairs = zip(dims, stale, strict=True)
+                value.shape = ir.Shape(next(self.symbols) if old else dim for dim, old in pairs)
 
     def _type(self, value: ir.Value) -> onnx.TypeProto:
         if value not in self.types:

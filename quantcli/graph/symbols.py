@@ -7,8 +7,10 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from itertools import zip_longest
 
+import numpy as np
 import onnx_ir as ir
 
+from quantcli.core.samples import Array
 from quantcli.graph.edit import attribute, constant, is_constant, is_op, operand
 
 Dim = int | str | None
@@ -18,7 +20,12 @@ _PLACEHOLDER = re.compile(r"\W*|-\d+|none|null|unk|unknown|dyn|dynamic", re.IGNO
 _INDEX_TYPES = (ir.DataType.INT64, ir.DataType.INT32)
 _LONGEST_SHAPE = 16
 _DEEPEST_EXPRESSION = 10
-_ARITHMETIC = {"Add": operator.add, "Sub": operator.sub, "Mul": operator.mul}
+_ARITHMETIC = {
+    "Add": operator.add,
+    "Sub": operator.sub,
+    "Mul": operator.mul,
+    "Div": operator.floordiv,
+}
 _SAME_ELEMENTS = ("Identity", "Reshape", "Squeeze", "Unsqueeze")
 SHAPE_OPS = ("Shape", "Gather", "Slice", "Concat", "Cast", "Equal", "Where", *_ARITHMETIC)
 SHAPE_OPS += _SAME_ELEMENTS
@@ -71,6 +78,14 @@ def elements(value: ir.Value | None, depth: int = _DEEPEST_EXPRESSION) -> list[D
     return found if found is not None and len(found) == length else [None] * length
 
 
+def fixed_content(value: ir.Value) -> Array | None:
+    """The same as an array, where no element depends on the input."""
+    items = elements(value)
+    if items is None or value.dtype is None or not all(isinstance(item, int) for item in items):
+        return None
+    return np.array(items, value.dtype.numpy()).reshape([len(items)] * (rank(value) or 0))
+
+
 def _computed(node: ir.Node, read: Callable[[int], list[Dim] | None]) -> list[Dim] | None:
     if node.op_type == "Shape":
         dims = dimensions(node.inputs[0])
@@ -103,6 +118,8 @@ def _element(op_type: str, first: Dim, second: Dim, third: Dim = None) -> Dim:
     if op_type == "Where":
         return None if first is None else second if first else third
     if isinstance(first, int) and isinstance(second, int):
+        if op_type == "Div" and (first < 0 or second <= 0):
+            return None  # ONNX rounds towards zero
         result = int(first == second) if op_type == "Equal" else _ARITHMETIC[op_type](first, second)
         return result if abs(result) < 2**31 else None
     if op_type == "Equal" and isinstance(first, str) and isinstance(second, int) and second < 0:

@@ -57,7 +57,7 @@ class Draw:
     def layer(
         self, kinds: str = "Conv ConvTranspose Gemm", before: Callable[..., str] | None = None
     ) -> tuple[str, tuple[int, ...]]:
-        """A layer's result, and the shape of a constant with one number for each of its channels."""
+        """A layer's result, and the shape of a constant with one number a channel."""
         net, kind = self.net, self.one_of(*kinds.split())
         groups, axes = (self.size(1, 3), self.size(1, 3)) if "Conv" in kind else (1, 0)
         cin, cout = groups * self.size(), groups * self.size()
@@ -77,7 +77,7 @@ class Draw:
 
 @dataclass(frozen=True)
 class Pattern:
-    """`build` returns the result; once fused, none of `gone` is left, and all of `made` are there."""
+    """`build` returns the result; once fused, all of `gone` are gone and `made` are there."""
 
     build: Callable[[Draw], str]
     gone: set[str]

@@ -7,18 +7,16 @@ import onnx_ir as ir
 
 from quantcli.fusion.rewriter import Rewriter
 from quantcli.fusion.rule import Edit, Rule, Stage
-from quantcli.graph.edit import attribute, is_constant, operand, subgraphs
+from quantcli.graph.edit import attribute, constant, is_constant, operand, subgraphs
 from quantcli.graph.fold import KEPT_OPS, fold_constants, is_protected
-from quantcli.graph.symbols import SHAPE_OPS, dimensions, elements, rank, reshaped
+from quantcli.graph.symbols import SHAPE_OPS, dimensions, elements, fixed_content, reshaped
 
 _COMPARED_BYTES = 256  # larger constants count as equal only if they are the same initializer
 
 
 def _shape_arithmetic(node: ir.Node) -> Edit | None:
     result = node.outputs[0]
-    items = None if result.is_graph_output() else elements(result)
-    if items is not None and result.dtype is not None and all(isinstance(i, int) for i in items):
-        content = np.array(items, result.dtype.numpy()).reshape([len(items)] * (rank(result) or 0))
+    if not result.is_graph_output() and (content := fixed_content(result)) is not None:
         return Edit(lambda rewriter: rewriter.fix(result, content))
     if node.op_type == "Reshape" and not is_constant(operand(node, 1)):
         return _constant_target(node)
@@ -44,6 +42,30 @@ def _constant_target(node: ir.Node) -> Edit | None:
     def apply(rewriter: Rewriter) -> None:
         node.attributes.pop("allowzero", None)
         rewriter.set_constant(node, 1, np.array(target, np.int64), "shape")
+
+    return Edit(apply)
+
+
+def _decided_branch(node: ir.Node) -> Edit | None:
+    """An If whose condition is a constant, as shape tests become once the shape is known."""
+    condition = constant(node.inputs[0])
+    if condition is None or condition.size != 1:
+        return None
+    branch = node.attributes["then_branch" if condition.item() else "else_branch"].as_graph()
+
+    def apply(rewriter: Rewriter) -> None:
+        results, nodes = list(branch.outputs), list(branch)
+        branch.outputs.clear()
+        for name in list(branch.initializers):
+            rewriter.model.graph.register_initializer(branch.initializers.pop(name))
+        branch.remove(nodes)
+        node.prepend(nodes)
+        for old, new in zip(node.outputs, results, strict=True):
+            rewriter.take_over(old, rewriter.before(node, "Identity", [new], f"{node.name}_taken"))
+        rewriter.prune(node)
+        for old in results:
+            for reader in old.consumers():
+                rewriter.prune(reader)
 
     return Edit(apply)
 
@@ -91,8 +113,10 @@ def _content(tensor: ir.TensorProtocol) -> Hashable:
 RULES = (
     Rule(
         "constant_folding",
-        "Nodes that read only constants, unless the file would grow",
+        "Nodes that read only constants, unless the file would grow; If on a constant",
         Stage.TIDY,
+        ("If",),
+        _decided_branch,
         sweep=lambda rewriter: fold_constants(rewriter.model, rewriter),
     ),
     Rule(

@@ -38,6 +38,9 @@ def _casts(node: ir.Node) -> Edit | None:
         return None
     if source.dtype == result.dtype:
         return bypass(result, source)
+    if node.op_type == "CastLike":  # as a Cast, that of a constant can be folded
+        settings = {**node.attributes, "to": int(result.dtype)}
+        return Edit(lambda rewriter: rewriter.replace(node, "Cast", [source], None, "", **settings))
     inner = made_by(source, "Cast")
     origin = None if inner is None else inner.inputs[0]
     if origin is None or origin.dtype is None or result.dtype.numpy().kind not in _NUMBERS:
@@ -137,7 +140,7 @@ RULES = (
     Rule("dropout", "Dropout outside training", Stage.TIDY, ("Dropout",), _dropout),
     Rule(
         "casts",
-        "Casts to the same type, or by way of a wider one",
+        "Casts to the same type or by way of a wider one, and CastLike",
         Stage.TIDY,
         ("Cast", "CastLike"),
         _casts,
