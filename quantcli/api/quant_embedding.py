@@ -43,7 +43,8 @@ def quant_embedding(
     """
     resolved = resolve(config, "quant-embedding", **settings)
     check_data_keys(resolved, data)
-    with open_job("quant-embedding", model, output, resolved, has_data=data is not None) as job:
+    has_data, inputs = data is not None, (data, config)
+    with open_job("quant-embedding", model, output, resolved, has_data, inputs=inputs) as job:
         with step("Looking for tables"):
             prepared = prepare(job.source.model)
             _check_request(job, prepared)
@@ -53,8 +54,8 @@ def quant_embedding(
             job,
             compressed,
             batches or _made_up(job, compressed),
-            "generated" if data is None else "data",
-            measure_drift=data is not None,
+            "data" if has_data else "generated",
+            measure_drift=has_data,
             keep_failed=keep_failed,
             warnings=[*notes_of(batches), *_lost_rows(record)],
             alerts=list(_poor_tables(record)),

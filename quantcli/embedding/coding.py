@@ -103,7 +103,7 @@ class Coding:
             rows = np.clip(rows, -self.threshold, self.threshold)
         if self.centre is not None and self.gain is not None:
             direction = self.centre.astype(np.float64) / self.gain
-            probe = direction / self.gain / max(direction @ direction, np.finfo(np.float64).tiny)
+            probe = direction / self.gain / (float(direction @ direction) or 1.0)
             shares = np.einsum("rc,c->r", rows, probe.astype(np.float32))
             shares = np.clip(shares, -FLOAT16_MAX, FLOAT16_MAX).astype(np.float16)
             rows = (rows - shares.astype(np.float32)[:, None] * self.centre) / self.gain
@@ -120,7 +120,7 @@ class Coding:
         rows = values.reshape(len(codes), -1)[:, : self.width]
         if self.gain is not None:
             rows *= self.gain
-        if encoded.shares is not None:
+        if encoded.shares is not None and self.centre is not None:
             rows += encoded.shares.astype(np.float32)[:, None] * self.centre
         return rows
 

@@ -100,7 +100,8 @@ def _computed(model: ir.Model) -> Iterator[Skipped]:
             tensor = source.const_value
             if tensor is not None and tensor.dtype in read.FLOATS and tensor.size >= MIN_VALUES:
                 reason = f"it is looked up only after {node.op_type} {node.name!r}"
-                yield Skipped(name=source.name or "", shape=tensor.shape.numpy(), reason=reason)
+                shape = tuple(tensor.shape.numpy())
+                yield Skipped(name=source.name or "", shape=shape, reason=reason)
 
 
 def _unfit(candidate: _Candidate) -> str | None:

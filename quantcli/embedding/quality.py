@@ -56,8 +56,7 @@ def scale_spread(coding: Coding, scales: Array | None) -> ScalesRecord | None:
 
 def neighbour_recall(table: Table, coding: Coding) -> float | None:
     """The share of sampled rows' nearest neighbours that are still their nearest once decoded."""
-    count = min(_SEARCHED_ROWS, max(_QUERIES, _SEARCHED_VALUES // table.width))
-    rows = table.rows(sample_ids(table, count))
+    rows = table.rows(sample_ids(table, min(_SEARCHED_ROWS * table.width, _SEARCHED_VALUES)))
     rows = rows[rows.any(axis=1)]
     if table.flat or len(rows) <= 2 * _NEIGHBOURS:
         return None

@@ -13,7 +13,10 @@ from quantcli.graph.edit import attribute, is_constant, is_op, subgraphs
 
 FLOATS = (ir.DataType.FLOAT, ir.DataType.FLOAT16, ir.DataType.BFLOAT16, ir.DataType.DOUBLE)
 _POOLS = ("ReduceSum", "ReduceMean", "ReduceMax")
-_BEFORE_POOL = ("Mul", "Where", "Cast", "Identity", "Unsqueeze", "Squeeze", "Reshape", "Dropout")
+_BEFORE_POOL = (
+    *("Mul", "Where", "Cast", "Identity", "Dropout"),
+    *("Unsqueeze", "Squeeze", "Reshape", "Slice", "Gather"),
+)
 _COMPARED_VALUES = 1 << 20
 
 
@@ -112,7 +115,7 @@ def kind_of(lookup: Reader, flat: bool) -> Kind:
     """Which of Paddle's embedding operators this lookup amounts to."""
     if flat:
         return "pyramid_hash"
-    pooled = _only_pooled(lookup.node.outputs[0], steps=4)
+    pooled = _only_pooled(lookup.node.outputs[0], steps=6)
     return "fused_embedding_seq_pool" if pooled else "lookup_table"
 
 

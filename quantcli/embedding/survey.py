@@ -10,7 +10,7 @@ from quantcli.core.progress import step
 from quantcli.core.samples import Array
 from quantcli.embedding.table import Table
 
-_SAMPLE_VALUES = 1 << 18
+_SAMPLE_VALUES, _FEWEST_ROWS = 1 << 18, 8
 
 
 @dataclass(frozen=True, eq=False)
@@ -72,13 +72,14 @@ def survey(table: Table) -> Survey:
         quietest=min(quietest, peak),
         mean=mean,
         spread=np.sqrt(np.maximum(power - mean**2, 0)),
-        sample=table.rows(sample_ids(table, max(64, _SAMPLE_VALUES // table.width))),
+        sample=table.rows(sample_ids(table, _SAMPLE_VALUES)),
         chunks=lambda: (_clip(rows, settings.threshold) for rows in table.chunks()),
     )
 
 
-def sample_ids(table: Table, count: int) -> Array:
-    """Up to `count` different rows, drawn with the config's seed, in ascending order."""
+def sample_ids(table: Table, values: int) -> Array:
+    """Different rows that hold about `values` in all, drawn with the config's seed, ascending."""
+    count = max(_FEWEST_ROWS, values // table.width)
     rng = np.random.default_rng(table.settings.seed)
     return np.sort(rng.choice(table.height, min(count, table.height), replace=False))
 

@@ -12,7 +12,7 @@ from quantcli.graph.edit import attribute
 from quantcli.graph.session import Runtime, Session
 from quantcli.graph.shapes import rank
 
-_SAMPLED_ROWS = 64
+_SAMPLED_VALUES = 1 << 15
 # Two encodings of a row may break ties differently, and bfloat16 keeps 8 bits of the result.
 _NOISE_FACTOR, _ROUNDING = 1.5, 2.0**-15
 
@@ -23,7 +23,7 @@ def check_decoder(
     """Raise unless `decoded` is as close to the original lookup as the codec promises."""
     table, coding, ids = stored.table, stored.coding, lookup.node.inputs[1]
     assert ids is not None
-    picked = sample_ids(table, _SAMPLED_ROWS)
+    picked = sample_ids(table, _SAMPLED_VALUES)
     original = table.rows(picked)
     promised = coding.decode(coding.encode(original))
     if table.flat:  # the first value of each block

@@ -110,6 +110,14 @@ def bags_in_a_loop(net):
     net.graph.output.append(describe("bags", [3, WIDTH]))
 
 
+def sliced_into_bags(net):
+    """As torch's newer exporter writes EmbeddingBag, less its Loop."""
+    rows = net.op("Gather", table(net), net.tokens(ROWS))
+    for start, end in ((0, 3), (3, 8)):
+        bag = net.op("Slice", rows, net.const([start]), net.const([end]))
+        net.output(net.op("ReduceMax", bag, axes=[0]))
+
+
 def hashed_windows(net):
     hashes = net.op("Mod", net.op("Mul", net.tokens(1000), net.const(7919)), net.const(6000))
     windows = net.op("Add", net.op("Unsqueeze", hashes, net.const([-1])), net.const(np.arange(8)))
@@ -122,6 +130,7 @@ FORMS = {
     **dict.fromkeys([scalar_int32_id, in_both_branches, owned_by_a_branch], PLAIN),
     masked_mean: POOLED,
     bags_in_a_loop: POOLED,
+    sliced_into_bags: POOLED,
     hashed_windows: HASHED,
 }
 
