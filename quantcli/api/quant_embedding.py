@@ -1,6 +1,7 @@
 """`quant_embedding`: smaller embedding tables, with or without data."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import onnx_ir as ir
@@ -14,17 +15,19 @@ from quantcli.config.schema import Config
 from quantcli.core.errors import ConfigError, DataError, ModelError
 from quantcli.core.progress import step
 from quantcli.core.samples import Batch
-from quantcli.data.open import DataSource, check_data_keys, notes_of, open_data
+from quantcli.data.open import DataSource, check_data_keys, open_data
 from quantcli.embedding.codecs import uses_block_size
 from quantcli.embedding.compress import compress_tables
 from quantcli.embedding.finder import decoder_nodes, find_tables, table_names
 from quantcli.embedding.record import EmbeddingRecord, Skipped
+from quantcli.embedding.reference import with_lookups_first
 from quantcli.fusion.inputs import made_up_batches
 from quantcli.graph.prepare import prepare
 from quantcli.graph.session import input_specs
 
 _POOR_SQNR_DB, _POOR_COSINE = 10.0, 0.9
 _REASONS_SHOWN = 3
+_LEAN_FROM_BYTES = 128 << 20
 
 
 def quant_embedding(
@@ -49,6 +52,8 @@ def quant_embedding(
             prepared = prepare(job.source.model)
             _check_request(job, prepared)
         batches = () if data is None else _open(job, data)
+        if has_data:
+            job = _with_lean_reference(job)
         compressed, record = compress_tables(prepared, resolved)
         return deliver(
             job,
@@ -57,7 +62,7 @@ def quant_embedding(
             "data" if has_data else "generated",
             measure_drift=has_data,
             keep_failed=keep_failed,
-            warnings=[*notes_of(batches), *_lost_rows(record)],
+            warnings=list(_lost_rows(record)),
             alerts=list(_poor_tables(record)),
             embedding=record,
         )
@@ -94,6 +99,14 @@ def _why_no_tables(model: ir.Model, skipped: Sequence[Skipped]) -> str:
 def _open(job: Job, data: DataSource) -> Sequence[Batch]:
     config, inputs = job.config, input_specs(job.source.model)
     return open_data(data, inputs, config.data, max_samples=config.max_samples, seed=config.seed)
+
+
+def _with_lean_reference(job: Job) -> Job:
+    """Measure a large model's drift against an equal one whose tables can stay on disk."""
+    if job.source.stored_bytes < _LEAN_FROM_BYTES:
+        return job
+    lean = with_lookups_first(prepare(job.source.model, fold=False), job.config)
+    return job if lean is None else replace(job, source=replace(job.source, model=lean))
 
 
 def _made_up(job: Job, compressed: ir.Model) -> Sequence[Batch]:

@@ -12,7 +12,7 @@ from quantcli.embedding.table import Reader
 from quantcli.graph.edit import attribute, is_constant, is_op, subgraphs
 
 FLOATS = (ir.DataType.FLOAT, ir.DataType.FLOAT16, ir.DataType.BFLOAT16, ir.DataType.DOUBLE)
-_POOLS = ("ReduceSum", "ReduceMean", "ReduceMax")
+_POOLS = ("ReduceSum", "ReduceMean", "ReduceMax", "ArgMax")
 _BEFORE_POOL = (
     *("Mul", "Where", "Cast", "Identity", "Dropout"),
     *("Unsqueeze", "Squeeze", "Reshape", "Slice", "Gather"),

@@ -195,7 +195,7 @@ def _least_db(model: ir.Model) -> float:
     nodes = list(model.graph.all_nodes())
     if any(node.op_type in _ROUNDING_OPS for node in nodes):
         return _ROUNDING_DB
-    types = {value.dtype for value in values(model)}
+    types: set[int | None] = {value.dtype for value in values(model)}
     types |= {node.attributes.get_int("to") for node in nodes if node.op_type == "Cast"}
     return _FLOAT16_DB if ir.DataType.FLOAT16 in types else _FLOAT32_DB
 

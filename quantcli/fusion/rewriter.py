@@ -13,10 +13,17 @@ from quantcli.graph import storage
 from quantcli.graph.edit import Editor, is_constant, operand, opset, subgraphs
 
 _CHUNK_ELEMENTS = 1 << 20
+_STORED_FROM_BYTES = 256 << 10
 
 
 class Rewriter(Editor):
     """An editor that keeps names, copies shared weights on write and clears up as it goes."""
+
+    def constant(self, content: ArrayLike | ir.TensorProtocol, stem: str) -> ir.Value:
+        """A new initializer. A large one goes straight to disk, so that they do not pile up."""
+        if isinstance(content, np.ndarray) and content.nbytes >= _STORED_FROM_BYTES:
+            content = storage.store([content], ir.DataType.from_numpy(content.dtype), content.shape)
+        return super().constant(content, stem)
 
     def replace(
         self,

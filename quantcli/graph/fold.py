@@ -110,7 +110,7 @@ def _is_foldable(node: ir.Node) -> bool:
 
 def _signature(value: ir.Value, planned: Planned) -> tuple[ir.DataType, tuple[int, ...]]:
     tensor = value.const_value
-    return planned[value] if tensor is None else (tensor.dtype, tensor.shape.numpy())
+    return planned[value] if tensor is None else (tensor.dtype, tuple(tensor.shape.numpy()))
 
 
 def _bytes(dtype: ir.DataType, shape: Sequence[int]) -> int:
@@ -160,7 +160,7 @@ def _evaluate(model: ir.Model, nodes: Sequence[ir.Node]) -> dict[ir.Value, Array
         inputs = [copies[value] for value in node.inputs]
         graph.append(ir.Node("", node.op_type, inputs, node.attributes.values(), outputs=outputs))
     wanted = list(_needed_outside(nodes))
-    graph.outputs.extend(copy for value in wanted if (copy := copies[value]) is not None)
+    graph.outputs.extend(filter(None, (copies[value] for value in wanted)))
     try:
         part = ir.Model(graph, ir_version=max(model.ir_version, 4))
         arrays = Session(part, Runtime(threads=1), optimize=False).run(Batch({}, 1, "constants"))

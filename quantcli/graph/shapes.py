@@ -83,7 +83,10 @@ class _Inference:
         for value in graph.initializers.values():
             if value.const_value is not None and is_constant(value):
                 tensor = value.const_value
-                value.type, value.shape = ir.TensorType(tensor.dtype), ir.Shape(tensor.shape.dims)
+                value.type, value.shape = (
+                    ir.TensorType(tensor.dtype),
+                    ir.Shape(tensor.shape.numpy()),
+                )
         for node in graph:
             if bodies := list(subgraphs(node)):
                 for body in bodies:

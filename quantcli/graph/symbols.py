@@ -181,7 +181,8 @@ def convolved(node: ir.Node) -> list[Dim] | None:
     pads = attribute(node, "pads", [0] * 2 * count)
     strides, dilations = (attribute(node, name, [1] * count) for name in ("strides", "dilations"))
     spans = zip(source[2:], weight[2:], strides, dilations, pads, pads[count:], strict=False)
-    return [None, None] + [
+    kept = [
         size if stride == 1 and isinstance(k, int) and (k - 1) * gap == before + after else None
         for size, k, stride, gap, before, after in spans
     ]
+    return [None, None, *kept]

@@ -7,10 +7,11 @@ import pytest
 from quantcli.config.schema import Config
 from quantcli.embedding.compress import compress_tables
 from quantcli.embedding.finder import decoder_nodes, find_tables, table_names
+from quantcli.embedding.reference import with_lookups_first
 from quantcli.graph.opset import raise_opset
 from quantcli.graph.prepare import prepare
 from tests.embedding.tables import compress, gaussian, largest_float, lookup
-from tests.nets import Net, as_proto, describe, run, uniform, worst_sqnr_db
+from tests.nets import Net, as_proto, assert_same, describe, run, uniform, worst_sqnr_db
 
 ROWS, WIDTH = 200, 32
 PLAIN, POOLED, HASHED = "lookup_table", "fused_embedding_seq_pool", "pyramid_hash"
@@ -154,6 +155,15 @@ def test_views_too_large_to_fold_are_seen_through(build):
     assert len(record.tables) == 1
     assert largest_float(model) <= ROWS
     assert worst_sqnr_db(net.proto(), model, net.batches()) > 41
+
+
+@pytest.mark.parametrize("build", [masked, masked_for_one_of_two_lookups, float16_behind_cast])
+def test_the_reference_for_large_models_is_exact_and_only_looks_up(build):
+    build(net := Net())
+    lean = with_lookups_first(prepare(net.ir(), fold=False), Config())
+    assert_same(net.proto(), lean, net.batches(), tolerance=0)
+    large = [v for v in lean.graph.initializers.values() if v.const_value.size > ROWS]
+    assert {node.op_type for value in large for node in value.consumers()} == {"Gather"}
 
 
 def test_padding_rows_are_exactly_zero():

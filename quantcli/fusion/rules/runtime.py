@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import numpy as np
 import onnx_ir as ir
 
 from quantcli.fusion.contrib import CONV_ACTIVATIONS, DOMAIN, GEMM_ACTIVATIONS
@@ -23,8 +22,10 @@ def _parameters(node: ir.Node, kernel: str, known: dict[str, dict[str, float]]) 
         return {name: attribute(node, name, x) for name, x in known[node.op_type].items()}
     if (limits := bounds(node)) is None:
         raise Declined("the limits of Clip are not constants")
-    low, high = np.clip(limits, *known["Clip"].values())
-    return {"min": float(low), "max": float(high)}
+    return {
+        "min": max(limits[0], known["Clip"]["min"]),
+        "max": min(limits[1], known["Clip"]["max"]),
+    }
 
 
 def _conv_attributes(activation: ir.Node) -> dict[str, Any]:

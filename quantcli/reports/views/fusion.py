@@ -35,6 +35,7 @@ def _check(check: Check) -> Cell:
 
 def _applied(record: FusionRecord) -> list[Block]:
     ranked = sorted(record.rules, key=lambda entry: -entry.count)
+    used: list[list[str | Cell]]
     used = [[entry.rule, number(entry.count, ",d")] for entry in ranked if entry.count]
     idle = [[entry.rule] for entry in ranked if not entry.count]
     summary = Table("Rules applied", ["rule", "count"], used, _BRIEF_RULES)

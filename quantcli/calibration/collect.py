@@ -1,0 +1,81 @@
+"""Running the float model over the data, and feeding what it computes to the statistics."""
+
+import zlib
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from typing import Any, TypeVar, cast
+
+import numpy as np
+import onnx_ir as ir
+
+from quantcli.calibration.cache import Cache
+from quantcli.calibration.requests import Position, Request
+from quantcli.core.progress import track
+from quantcli.core.samples import Batch
+from quantcli.graph.session import Runtime, Session
+from quantcli.graph.taps import tapped
+
+S = TypeVar("S")
+
+
+class Collector:
+    """Answers requests for statistics, running the model only for those it has not met before.
+
+    The runtime fuses differently around different outputs, which moves the last bits of every
+    tensor. Always tapping `usual_tensors` makes a statistic independent of what else is asked.
+    """
+
+    def __init__(
+        self,
+        model: ir.Model,
+        batches: Sequence[Batch],
+        runtime: Runtime,
+        seed: int,
+        usual_tensors: Iterable[str],
+        cache: Cache | None = None,
+    ) -> None:
+        self._model, self._batches, self._runtime, self._seed = model, batches, runtime, seed
+        self._usual_tensors = tuple(usual_tensors)
+        self._cache = cache
+        self._known: dict[str, Any] = {}
+        self.has_data = len(batches) > 0
+        self.passes = 0
+
+    def __getitem__(self, request: Request[S]) -> S:
+        return cast(S, self._known[request.key])
+
+    def gather(self, requests: Iterable[Request[Any]]) -> None:
+        """Make every request answerable, in at most one pass over the data."""
+        missing = {request.key: request for request in requests if request.key not in self._known}
+        if self._cache is not None:
+            for key, request in list(missing.items()):
+                if (cached := self._cache.read(key, request.statistic)) is not None:
+                    self._known[key] = cached
+                    del missing[key]
+        if not missing:
+            return
+        found = self._observe(list(missing.values()))
+        self._known |= found
+        if self._cache is not None:
+            for key, statistic in found.items():
+                self._cache.write(key, statistic)
+
+    def _observe(self, requests: list[Request[Any]]) -> dict[str, Any]:
+        found = {request.key: request.statistic() for request in requests}
+        by_tensor = defaultdict(list)
+        for request in requests:
+            rng = np.random.default_rng([self._seed, zlib.crc32(request.key.encode())])
+            by_tensor[request.tensor].append((request, found[request.key], rng))
+        model, outputs = tapped(self._model, dict.fromkeys((*self._usual_tensors, *by_tensor)))
+        session = Session(model, self._runtime)
+        names = [outputs[tensor] for tensor in by_tensor]
+        self.passes += 1
+        for index, batch in enumerate(track(self._batches, "Observing activations")):
+            results = session.run(batch, names)
+            with np.errstate(invalid="ignore", over="ignore"):  # histograms note what is not finite
+                for tensor, wanted in by_tensor.items():
+                    result = results.pop(outputs[tensor])
+                    for x in result if isinstance(result, list) else [result]:
+                        for request, statistic, rng in wanted:
+                            request.add(statistic, x, Position(index, len(self._batches), rng))
+        return found

@@ -1,0 +1,58 @@
+"""Writing a solution into the graph as QDQ. Nothing is decided here."""
+
+import onnx_ir as ir
+
+from quantcli.calibration.absorb import absorb_transforms
+from quantcli.calibration.emit_activations import Activations
+from quantcli.calibration.emit_layers import Layers
+from quantcli.calibration.plan import Plan
+from quantcli.calibration.solve import Solution
+from quantcli.graph import edit
+from quantcli.graph.opset import raise_opset
+
+_PER_CHANNEL_OPSET, _OTHER_WIDTHS_OPSET = 13, 21
+# The runtime moves a DequantizeLinear down through these.
+_TRANSPARENT = ("MaxPool", "Reshape", "Transpose", "Squeeze", "Unsqueeze", "Slice", "Identity")
+
+
+def required_opset(plan: Plan) -> int:
+    """The oldest opset that can express `plan`."""
+    widths = {site.scheme.bits for site in plan.sites} | {x.weights.type.bits for x in plan.layers}
+    blocks = any(planned.weights.block_size for planned in plan.layers)
+    return _OTHER_WIDTHS_OPSET if blocks or widths - {8} else _PER_CHANNEL_OPSET
+
+
+def emit(model: ir.Model, solution: Solution) -> ir.Model:
+    """A quantized copy of `model`, which has the node and tensor names of the planned one."""
+    plan = solution.plan
+    model = raise_opset(model.clone(), required_opset(plan))
+    editor = edit.Editor(model)
+    nodes = {node.name: node for node in model.graph.all_nodes()}
+    activations = Activations(editor, solution.sites)
+    layers = Layers(editor, activations, nodes)
+    planned_layers = {planned.layer.name: planned for planned in plan.layers}
+    operators = {operator.name: operator for operator in plan.operators}
+    for name, node in nodes.items():
+        if name in planned_layers:
+            layers.rewrite(planned_layers[name], solution.layers[name])
+        elif name in operators:
+            for index, site in operators[name].inputs.items():
+                node.replace_input_with(index, activations.read(site, node))
+    activations.restore_for_float_readers()
+    for name, node in nodes.items():
+        if name not in planned_layers and edit.is_op(node, "Conv", "ConvTranspose", "Gemm"):
+            _keep_in_float(editor, node)
+    edit.remove_unused(model)
+    absorb_transforms(editor, activations.affine_nodes)
+    edit.remove_unused(model)
+    return model
+
+
+def _keep_in_float(editor: edit.Editor, layer: ir.Node) -> None:
+    """The runtime quantizes a float layer that reads a DequantizeLinear; a one-input Sum hides it."""
+    source = layer.inputs[0]
+    while source is not None and (producer := source.producer()) is not None:
+        if edit.is_op(producer, "DequantizeLinear"):
+            barrier = editor.before(layer, "Sum", layer.inputs[:1], f"{layer.name}_float")
+            layer.replace_input_with(0, barrier)
+        source = producer.inputs[0] if edit.is_op(producer, *_TRANSPARENT) else None

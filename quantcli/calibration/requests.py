@@ -1,0 +1,128 @@
+"""The statistics that a method can ask for, and how each is accumulated."""
+
+from dataclasses import dataclass
+from typing import ClassVar, Protocol, TypeVar
+
+import numpy as np
+import onnx_ir as ir
+
+from quantcli.calibration.patches import Window, sample_rows
+from quantcli.calibration.plan import UNBOUNDED, LayerPlan, Site, Span
+from quantcli.calibration.transform import Transform
+from quantcli.core.samples import Array
+from quantcli.core.statistics import ChannelStatistics, Histogram
+from quantcli.graph.storage import ScratchFile, StoredTensor
+
+S = TypeVar("S")
+_CHANNEL_VALUES = 128
+ROWS_PER_K, MIN_ROWS, MAX_ROWS = 4, 2048, 4096
+
+
+@dataclass(frozen=True)
+class Position:
+    """Which batch of a pass a tensor comes from, and the request's own random numbers."""
+
+    index: int
+    batches: int
+    rng: np.random.Generator
+
+    def quota(self, limit: int, taken: int) -> int:
+        """How many more to take now, so that `limit` are spread evenly over the pass."""
+        return limit * (self.index + 1) // self.batches - taken
+
+
+class Request(Protocol[S]):
+    """Requests with equal keys are answered by the same statistic."""
+
+    @property
+    def statistic(self) -> type[S]: ...
+
+    @property
+    def tensor(self) -> str: ...
+
+    @property
+    def key(self) -> str: ...
+
+    def add(self, statistic: S, x: Array, position: Position) -> None: ...
+
+
+@dataclass(frozen=True)
+class Values:
+    """The histogram of what a site quantizes."""
+
+    statistic: ClassVar = Histogram
+    tensor: str
+    useful: Span = UNBOUNDED
+    transform: Transform | None = None
+
+    @classmethod
+    def of(cls, site: Site, transform: Transform | None = None) -> "Values":
+        return cls(site.tensor, site.useful, transform)
+
+    @property
+    def key(self) -> str:
+        return repr(("values", self.tensor, self.useful, self.transform and self.transform.key))
+
+    def add(self, statistic: Histogram, x: Array, position: Position) -> None:
+        if self.useful != UNBOUNDED:
+            x = np.clip(x, *self.useful)
+        statistic.add(x if self.transform is None else self.transform.apply(x))
+
+
+@dataclass(frozen=True)
+class Channels:
+    """Each channel's extremes and moments."""
+
+    statistic: ClassVar = ChannelStatistics
+    tensor: str
+    axis: int
+
+    @property
+    def key(self) -> str:
+        return repr(("channels", self.tensor, self.axis))
+
+    def add(self, statistic: ChannelStatistics, x: Array, position: Position) -> None:
+        keep = position.quota(_CHANNEL_VALUES, len(statistic.sample))
+        statistic.add(x, self.axis, keep, position.rng)
+
+
+class RowSample:
+    """Rows on disk. A layer's second-moment matrix is formed from them when its turn comes."""
+
+    def __init__(self) -> None:
+        self._file = ScratchFile()
+        self.count = self.width = 0
+
+    def extend(self, rows: Array) -> None:
+        with self._file.path.open("ab") as file:
+            file.write(np.ascontiguousarray(rows, np.float32).data)
+        self.count, self.width = self.count + len(rows), rows.shape[1]
+
+    def read(self) -> Array:
+        shape = self.count, self.width
+        return StoredTensor(self._file.path, 0, ir.DataType.FLOAT, shape).numpy()
+
+
+@dataclass(frozen=True)
+class Rows:
+    """At most `limit` of the rows that a layer multiplies, spread evenly over the data."""
+
+    statistic: ClassVar = RowSample
+    tensor: str
+    window: Window | None
+    limit: int
+
+    @classmethod
+    def of(cls, planned: LayerPlan) -> "Rows":
+        layer = planned.layer
+        depth = int(np.prod(layer.shape)) // layer.shape[layer.output_axis]
+        limit = min(max(ROWS_PER_K * depth, MIN_ROWS), MAX_ROWS)
+        return cls(layer.input.name or "", layer.window, limit)
+
+    @property
+    def key(self) -> str:
+        return repr(("rows", self.tensor, self.window, self.limit))
+
+    def add(self, statistic: RowSample, x: Array, position: Position) -> None:
+        if x.size and (quota := position.quota(self.limit, statistic.count)) > 0:
+            statistic.extend(sample_rows(x, self.window, quota, position.rng))

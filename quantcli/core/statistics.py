@@ -1,0 +1,146 @@
+"""Summaries of a stream of tensors, whose size does not depend on the length of the stream."""
+
+import math
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from quantcli.core.arithmetic import Grid
+from quantcli.core.samples import Array
+
+BINS = 8192
+FOLDS = 4
+_BULK_VALUES = 8192
+_TAIL_SHARE = 1 / 256
+_SMALLEST_REACH = 2.0**-100
+
+
+@dataclass
+class Histogram:
+    """Counts of the non-zero values in equal bins over [-reach, reach].
+
+    `reach` is a power of two, so that widening it merges whole bins and loses no count.
+    """
+
+    counts: Array = field(default_factory=lambda: np.zeros(BINS))
+    reach: float = _SMALLEST_REACH
+    low: float = 0.0
+    high: float = 0.0
+    size: int = 0
+    peak_sum: float = 0.0
+    samples: int = 0
+    finite: bool = True
+
+    def add(self, x: Array) -> None:
+        """Count one batch, whose samples lie along axis 0."""
+        if x.size == 0:
+            return
+        by_sample = x.reshape(len(x) if x.ndim > 1 else 1, -1)
+        lows, highs = by_sample.min(1), by_sample.max(1)
+        low, high = float(lows.min()), float(highs.max())
+        if not (math.isfinite(low) and math.isfinite(high)):
+            self.finite = False
+            return
+        self.low, self.high = min(self.low, low), max(self.high, high)
+        self.peak_sum += float(np.maximum(highs, -lows).sum(dtype=np.float64))
+        self.samples += len(by_sample)
+        self.size += x.size
+        self._widen(max(-low, high))
+        flat = by_sample.reshape(-1)
+        if flat.size <= 2 * _BULK_VALUES:
+            self._count(flat, 1.0)
+            return
+        # The tail decides where to clip, so it is counted in full; a sample serves for the rest.
+        # A prime stride visits every channel.
+        stride = _next_prime(flat.size // _BULK_VALUES, flat.size)
+        bulk = flat[self.samples % stride :: stride]
+        magnitudes = np.abs(bulk)
+        rank = int(len(bulk) * (1 - _TAIL_SHARE))
+        edge = np.partition(magnitudes, rank)[rank]
+        outside = flat > edge if low >= -edge else (flat > edge) | (flat < -edge)
+        tail, bulk = flat[np.flatnonzero(outside)], bulk[magnitudes <= edge]
+        self._count(tail, 1.0)
+        self._count(bulk, (flat.size - len(tail)) / len(bulk))
+
+    def _count(self, values: Array, weight: float) -> None:
+        values = values.compress(values != 0)
+        bins = (values * np.float32(BINS / 2 / self.reach) + np.float32(BINS / 2)).astype(np.intp)
+        np.add.at(self.counts, np.minimum(bins, BINS - 1, out=bins), weight)
+
+    def _widen(self, magnitude: float) -> None:
+        if magnitude <= self.reach:
+            return
+        reach = 2.0 ** math.ceil(math.log2(magnitude))
+        merged = self.counts.reshape(-1, int(min(reach / self.reach, BINS // 2))).sum(1)
+        self.counts = np.pad(merged, (BINS - len(merged)) // 2)
+        self.reach = reach
+
+    @property
+    def width(self) -> float:
+        return 2 * self.reach / BINS
+
+    def occupied(self) -> tuple[Array, Array]:
+        """The centre and count of each bin that is not empty."""
+        bins = np.flatnonzero(self.counts)
+        centres = (bins + 0.5) * self.width - self.reach
+        return np.clip(centres, self.low, self.high), self.counts[bins]
+
+    def errors(self, grid: Grid) -> tuple[float, float, float]:
+        """Signal power, noise power and the share of values clipped, on `grid`."""
+        values, counts = self.occupied()
+        excess = values - np.clip(values, grid.low, grid.high)
+        clipped = np.abs(excess) > grid.scale / 2
+        noise = np.where(clipped, excess**2, np.minimum(grid.scale**2 / 12, values**2))
+        share = float(counts[clipped].sum() / max(self.size, 1))
+        return float(counts @ values**2), float(counts @ noise), share
+
+
+def _next_prime(start: int, coprime_to: int) -> int:
+    n = max(start, 2)
+    while coprime_to % n == 0 or any(n % d == 0 for d in range(2, math.isqrt(n) + 1)):
+        n += 1
+    return n
+
+
+@dataclass
+class ChannelStatistics:
+    """Each channel's extremes and first two moments, and a few of its values.
+
+    Extremes are kept apart for a few folds of the data, which shows how well they generalise.
+    """
+
+    lows: Array = field(default_factory=lambda: np.zeros((FOLDS, 0), np.float32))
+    highs: Array = field(default_factory=lambda: np.zeros((FOLDS, 0), np.float32))
+    total: Array = field(default_factory=lambda: np.zeros(0))
+    squares: Array = field(default_factory=lambda: np.zeros(0))
+    sample: Array = field(default_factory=lambda: np.zeros((0, 0), np.float32))
+    count: int = 0
+    batches: int = 0
+    # How many axes follow the channel axis.
+    inner_axes: int = 0
+
+    def add(self, x: Array, axis: int, keep: int, rng: np.random.Generator) -> None:
+        """Take in a batch with channels along `axis`, and `keep` more values of each channel."""
+        if x.size == 0:
+            return
+        channels, self.inner_axes = x.shape[axis], x.ndim - 1 - axis % x.ndim
+        x = x.reshape(-1, channels, math.prod(x.shape[axis % x.ndim + 1 :]))
+        if self.batches == 0:
+            self.lows = np.full((FOLDS, channels), np.inf, np.float32)
+            self.highs = -self.lows
+            self.total, self.squares = np.zeros(channels), np.zeros(channels)
+            self.sample = np.zeros((0, channels), np.float32)
+        fold, count = self.batches % FOLDS, x.size // channels
+        np.minimum(self.lows[fold], x.min((0, 2)), out=self.lows[fold])
+        np.maximum(self.highs[fold], x.max((0, 2)), out=self.highs[fold])
+        self.total += np.einsum("ncp->c", x)
+        self.squares += np.einsum("ncp,ncp->c", x, x)
+        if keep > 0:
+            outer, inner = np.divmod(rng.integers(count, size=min(keep, count)), x.shape[2])
+            self.sample = np.concatenate([self.sample, x[outer, :, inner]])
+        self.count += count
+        self.batches += 1
+
+    @property
+    def variance(self) -> Array:
+        return np.asarray(np.maximum(self.squares / self.count - (self.total / self.count) ** 2, 0))
