@@ -73,7 +73,7 @@ def _scaled(value: ir.Value | None, gain: Array) -> _Edits | None:
             return own
         return _all([own, _scaled(node.inputs[1 - given[0]], gain)])
     if node.op_type == "Add" and gain.ndim == 1:  # a MatMul and its integer bias
-        product = node.inputs[0] and node.inputs[0].producer()
+        product = _private_producer(node.inputs[0])
         if is_op(product, "MatMul"):
             return _all([_scaled(node.inputs[0], gain), _rescaled_codes(node.inputs[1], gain)])
     return None

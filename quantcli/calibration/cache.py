@@ -8,32 +8,33 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
+import onnx_ir as ir
 
 from quantcli.calibration.requests import RowSample
 from quantcli.core.files import open_atomic
+from quantcli.graph import storage
 
 FORMAT_VERSION = 1
 S = TypeVar("S")
 
 
 class Cache:
-    """`identity` is everything that the statistics depend on, other than the request."""
+    """`identity` is the data and the runtime; a `scope` is the model and how it is observed."""
 
     def __init__(self, folder: Path, identity: Iterable[str]) -> None:
-        self._identity = _digest(repr((FORMAT_VERSION, *identity)))
-        self._folder = folder / self._identity
+        self._folder, self._identity = folder, repr((FORMAT_VERSION, *identity))
         self.hits = self.misses = self.rejected = 0
 
-    def read(self, key: str, kind: type[S]) -> S | None:
+    def read(self, scope: str, key: str, kind: type[S]) -> S | None:
         """The stored statistic, unless it is missing, damaged or made for something else."""
-        path = self._path(key)
+        path = self._path(scope, key)
         if not path.exists():
             self.misses += 1
             return None
         try:
             with path.open("rb") as file, np.load(file, allow_pickle=False) as archive:
                 arrays = dict(archive)
-            if arrays.pop("seal").item() != self._seal(key, arrays):
+            if arrays.pop("seal").item() != _seal(path, arrays):
                 raise ValueError("the seal does not match")
         except (OSError, ValueError, KeyError, EOFError, RuntimeError, TypeError, zipfile.error):
             self.rejected += 1
@@ -45,28 +46,51 @@ class Cache:
             return statistic
         return kind(**{name: x if x.ndim else x.item() for name, x in arrays.items()})
 
-    def write(self, key: str, statistic: Any) -> None:
+    def write(self, scope: str, key: str, statistic: Any) -> None:
         if isinstance(statistic, RowSample):
             arrays = {"rows": statistic.read()}
         else:
             arrays = {name: np.asarray(x) for name, x in dataclasses.asdict(statistic).items()}
-        sealed: dict[str, Any] = {"seal": self._seal(key, arrays), **arrays}
-        self._folder.mkdir(parents=True, exist_ok=True)
-        with open_atomic(self._path(key)) as file:
+        path = self._path(scope, key)
+        sealed: dict[str, Any] = {"seal": _seal(path, arrays), **arrays}
+        with open_atomic(path) as file:
             np.savez(file, **sealed)
 
     def summary(self) -> str:
         rebuilt = f", {self.rejected} stale or damaged and rebuilt" if self.rejected else ""
         return f"{self.hits} statistics reused, {self.misses} collected{rebuilt}"
 
-    def _path(self, key: str) -> Path:
-        return self._folder / f"{_digest(key)}.npz"
+    def _path(self, scope: str, key: str) -> Path:
+        return self._folder / _digest(self._identity + scope) / f"{_digest(key)}.npz"
 
-    def _seal(self, key: str, arrays: dict[str, Any]) -> str:
-        seal = hashlib.sha256(f"{self._identity} {key}".encode())
-        for name, x in sorted(arrays.items()):
-            seal.update(f"{name} {x.dtype} {x.shape}".encode() + x.tobytes())
-        return seal.hexdigest()
+
+def model_digest(model: ir.Model) -> str:
+    """A hash of the nodes and of every constant's content, wherever that is stored."""
+    digest = hashlib.sha256(repr(sorted(model.opset_imports.items())).encode())
+    for graph in model.graphs():
+        digest.update(repr([[v.name for v in io] for io in (graph.inputs, graph.outputs)]).encode())
+        for node in graph:
+            ports = [[v and v.name for v in io] for io in (node.inputs, node.outputs)]
+            digest.update(repr((node.op_identifier(), ports, list(node.attributes))).encode())
+            for attr in node.attributes.values():
+                if attr.type not in (ir.AttributeType.GRAPH, ir.AttributeType.GRAPHS):
+                    digest.update(ir.serde.serialize_attribute(attr).SerializeToString())
+    for value, tensor in storage.initializers(model):
+        digest.update(repr((value.name, tensor.dtype, tensor.shape.numpy())).encode())
+        if tensor.dtype == ir.DataType.STRING:
+            digest.update(repr(tensor.numpy().tolist()).encode())
+        else:
+            for chunk in storage.raw_chunks(tensor):
+                digest.update(chunk)
+    return digest.hexdigest()
+
+
+def _seal(path: Path, arrays: dict[str, Any]) -> str:
+    """The last two parts of `path` are hashes of all that its content was made from."""
+    seal = hashlib.sha256(repr(path.parts[-2:]).encode())
+    for name, x in sorted(arrays.items()):
+        seal.update(f"{name} {x.dtype} {x.shape}".encode() + x.tobytes())
+    return seal.hexdigest()
 
 
 def _digest(text: str) -> str:

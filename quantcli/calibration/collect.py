@@ -3,12 +3,13 @@
 import zlib
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from typing import Any, TypeVar, cast
 
 import numpy as np
 import onnx_ir as ir
 
-from quantcli.calibration.cache import Cache
+from quantcli.calibration.cache import Cache, model_digest
 from quantcli.calibration.requests import Position, Request
 from quantcli.core.progress import track
 from quantcli.core.samples import Batch
@@ -18,6 +19,16 @@ from quantcli.graph.taps import tapped
 S = TypeVar("S")
 
 
+@dataclass(frozen=True)
+class Observing:
+    """The data that statistics come from, and how it is run."""
+
+    batches: Sequence[Batch]
+    runtime: Runtime
+    seed: int = 0
+    cache: Cache | None = None
+
+
 class Collector:
     """Answers requests for statistics, running the model only for those it has not met before.
 
@@ -25,21 +36,16 @@ class Collector:
     tensor. Always tapping `usual_tensors` makes a statistic independent of what else is asked.
     """
 
-    def __init__(
-        self,
-        model: ir.Model,
-        batches: Sequence[Batch],
-        runtime: Runtime,
-        seed: int,
-        usual_tensors: Iterable[str],
-        cache: Cache | None = None,
-    ) -> None:
-        self._model, self._batches, self._runtime, self._seed = model, batches, runtime, seed
-        self._usual_tensors = tuple(usual_tensors)
-        self._cache = cache
+    def __init__(self, model: ir.Model, observing: Observing, usual_tensors: Iterable[str]) -> None:
+        self._model, self._usual_tensors = model, tuple(usual_tensors)
+        self._batches, self._runtime = observing.batches, observing.runtime
+        self._seed, self._cache = observing.seed, observing.cache
         self._known: dict[str, Any] = {}
-        self.has_data = len(batches) > 0
-        self.passes = 0
+        self._scope = ""
+        if self._cache is not None:
+            self._scope = repr((model_digest(model), self._usual_tensors, self._seed))
+        self.has_data = len(self._batches) > 0
+        self.is_cached = self._cache is not None
 
     def __getitem__(self, request: Request[S]) -> S:
         return cast(S, self._known[request.key])
@@ -49,16 +55,16 @@ class Collector:
         missing = {request.key: request for request in requests if request.key not in self._known}
         if self._cache is not None:
             for key, request in list(missing.items()):
-                if (cached := self._cache.read(key, request.statistic)) is not None:
+                if (cached := self._cache.read(self._scope, key, request.statistic)) is not None:
                     self._known[key] = cached
                     del missing[key]
-        if not missing:
+        if not missing or not self.has_data:
             return
         found = self._observe(list(missing.values()))
         self._known |= found
         if self._cache is not None:
             for key, statistic in found.items():
-                self._cache.write(key, statistic)
+                self._cache.write(self._scope, key, statistic)
 
     def _observe(self, requests: list[Request[Any]]) -> dict[str, Any]:
         found = {request.key: request.statistic() for request in requests}
@@ -69,7 +75,6 @@ class Collector:
         model, outputs = tapped(self._model, dict.fromkeys((*self._usual_tensors, *by_tensor)))
         session = Session(model, self._runtime)
         names = [outputs[tensor] for tensor in by_tensor]
-        self.passes += 1
         for index, batch in enumerate(track(self._batches, "Observing activations")):
             results = session.run(batch, names)
             with np.errstate(invalid="ignore", over="ignore"):  # histograms note what is not finite

@@ -49,7 +49,7 @@ def emit(model: ir.Model, solution: Solution) -> ir.Model:
 
 
 def _keep_in_float(editor: edit.Editor, layer: ir.Node) -> None:
-    """The runtime quantizes a float layer that reads a DequantizeLinear; a one-input Sum hides it."""
+    """The runtime quantizes a float layer that reads a DequantizeLinear. A Sum hides that."""
     source = layer.inputs[0]
     while source is not None and (producer := source.producer()) is not None:
         if edit.is_op(producer, "DequantizeLinear"):

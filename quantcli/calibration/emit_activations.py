@@ -70,7 +70,10 @@ class Activations:
             for op_type, operand in ("Mul", transform.scale), ("Add", transform.shift):
                 if operand is not None:
                     stem = f"{site.tensor}_restore"
-                    inputs = [nodes[-1].outputs[0], editor.constant(transform.shaped(operand), stem)]
+                    inputs = [
+                        nodes[-1].outputs[0],
+                        editor.constant(transform.shaped(operand), stem),
+                    ]
                     nodes.append(editor.node(op_type, inputs, stem))
         return nodes
 

@@ -70,7 +70,9 @@ class Layers:
     def _follow(self, node: ir.Node, op_type: str, *operands: ir.Value, **attributes: Any) -> None:
         """Apply one more operator directly to the output of `node`."""
         value = node.outputs[0]
-        follower = self._editor.node(op_type, [None, *operands], f"{node.name}_{op_type}", **attributes)
+        follower = self._editor.node(
+            op_type, [None, *operands], f"{node.name}_{op_type}", **attributes
+        )
         node.append(follower)
         self._rebind(value, follower.outputs[0])
         follower.replace_input_with(0, value)
@@ -109,7 +111,9 @@ class Layers:
         inputs = [self._codes(planned, solved), scales, self._shared[key]]
         return self._editor.before(node, "DequantizeLinear", inputs, f"{stem}_dq", "", **attributes)
 
-    def _bias(self, node: ir.Node, planned: LayerPlan, solved: SolvedLayer, bias: Array) -> ir.Value:
+    def _bias(
+        self, node: ir.Node, planned: LayerPlan, solved: SolvedLayer, bias: Array
+    ) -> ir.Value:
         editor, stem = self._editor, f"{node.name}_bias"
         if not planned.integer_bias or planned.input is None:
             return editor.constant(bias.astype(np.float32), stem)
@@ -126,9 +130,14 @@ class Layers:
         editor, stem = self._editor, f"{node.name}_outliers"
         key = planned.input, node.graph
         if key not in self._shared:
-            inputs = [self._activations.original(planned.input), editor.constant(transform.outliers, stem)]
+            inputs = [
+                self._activations.original(planned.input),
+                editor.constant(transform.outliers, stem),
+            ]
             self._shared[key] = editor.before(node, "Gather", inputs, stem, axis=-1)
-        return editor.before(node, "MatMul", [self._shared[key], editor.constant(weight, stem)], stem)
+        return editor.before(
+            node, "MatMul", [self._shared[key], editor.constant(weight, stem)], stem
+        )
 
     def _scale_at_run_time(self, node: ir.Node, planned: LayerPlan, solved: SolvedLayer) -> None:
         """Integer product, Cast, Mul by both scales, Add: the form that the runtime fuses."""
@@ -137,7 +146,9 @@ class Layers:
         if key not in self._shared:
             outputs = [ir.Value(name=editor.fresh(stem)) for _ in range(3)]
             name = editor.fresh(stem)
-            node.prepend(ir.node("DynamicQuantizeLinear", node.inputs[:1], outputs=outputs, name=name))
+            node.prepend(
+                ir.node("DynamicQuantizeLinear", node.inputs[:1], outputs=outputs, name=name)
+            )
             self._shared[key] = outputs[0]
         quantizer = self._shared[key].producer()
         assert quantizer is not None

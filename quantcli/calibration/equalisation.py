@@ -6,7 +6,7 @@ noise model expects to do best.
 """
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -17,11 +17,12 @@ from quantcli.calibration.plan import UNBOUNDED, LayerPlan, Plan, Site, Span
 from quantcli.calibration.regions import Region, find_regions
 from quantcli.calibration.requests import Channels
 from quantcli.calibration.transform import Transform
+from quantcli.core.progress import track
 from quantcli.core.samples import Array
 from quantcli.core.statistics import FOLDS, ChannelStatistics, Histogram
 
 STRENGTHS = (0.35, 0.5, 0.65, 0.8, 1.0)
-# A channel that barely fired may do so on new data, so ranges are floored at one of their quantiles.
+# A channel that barely fired may do so on new data, so ranges are floored at a quantile.
 FLOORS = (0.1, 0.5, 0.9)
 OUTLIER_COUNTS = (4, 16)
 # A transform may cost a node at run time, so it has to cut the expected noise by these factors.
@@ -71,29 +72,59 @@ def requests(plan: Plan) -> dict[Site, Channels]:
     }
 
 
-def equalise(plan: Plan, collector: Collector, outliers: bool) -> dict[Site, Equalised]:
-    """The best transform for each site that can take one."""
-    seen = {site: collector[request] for site, request in requests(plan).items()}
-    widths = {site: len(found.total) for site, found in seen.items() if found.count}
-    layers, equalised = plan.readers(), {}
-    for region in find_regions(plan, widths):
-        readers = {site: [Reader.of(x) for x in layers[site]] for site in region.channels}
-        first, alone = next(iter(readers)), len(readers) == 1
-        splits = outliers and alone and _can_split(first, layers[first])
-        folds = min(FOLDS, *(seen[site].batches for site in readers))
-        candidates: list[_Candidate] = []
-        for shifted in (False, True) if alone and _can_shift(first, layers[first]) else (False,):
-            members = [
-                SiteNoise(site, seen[site], readers[site], folds, shifted, plan.target.symmetric)
-                for site in readers
-            ]
-            candidates += _candidates(region, members, shifted, splits)
-        best = min(candidates, key=lambda candidate: candidate.cost)
-        for member, span in zip(best.members, best.spans, strict=True):
-            transform = _transform(member, best.scale[region.channels[member.site]])
-            useful = None if best is candidates[0] else span
-            equalised[member.site] = Equalised(transform, useful, member.seen, alone)
-    return equalised
+class Equaliser:
+    """Finds transforms, and remembers them for the next plan that has the same region."""
+
+    def __init__(self, collector: Collector) -> None:
+        self._collector = collector
+        self._known: dict[Hashable, tuple[dict[Site, Equalised], dict[Site, Equalised]]] = {}
+
+    def equalise(self, plan: Plan, outliers: bool) -> dict[Site, Equalised]:
+        """The best transform for each site that can take one."""
+        seen = {site: self._collector[request] for site, request in requests(plan).items()}
+        widths = {site: len(x.total) for site, x in seen.items() if x.is_usable}
+        layers = plan.readers()
+        equalised: dict[Site, Equalised] = {}
+        for region in track(find_regions(plan, widths), "Equalising channels"):
+            key = tuple(
+                (site, channels.tobytes(), *((x.layer.name, x.weights) for x in layers[site]))
+                for site, channels in region.channels.items()
+            )
+            if key not in self._known:
+                self._known[key] = _equalised(region, seen, layers, plan.target.symmetric)
+            equalised |= self._known[key][outliers]
+        return equalised
+
+
+def _equalised(
+    region: Region,
+    seen: Mapping[Site, ChannelStatistics],
+    layers: Mapping[Site, list[LayerPlan]],
+    symmetric: bool,
+) -> tuple[dict[Site, Equalised], dict[Site, Equalised]]:
+    """The region's best transforms without outliers, and the best of all."""
+    readers = {site: [Reader.of(x) for x in layers[site]] for site in region.channels}
+    first, alone = next(iter(readers)), len(readers) == 1
+    splits = alone and _can_split(first, layers[first])
+    folds = min(FOLDS, *(seen[site].batches for site in readers))
+    candidates: list[_Candidate] = []
+    for shifted in (False, True) if alone and _can_shift(first, layers[first]) else (False,):
+        members = [SiteNoise(x, seen[x], readers[x], folds, shifted, symmetric) for x in readers]
+        candidates += _candidates(region, members, shifted, splits)
+
+    def best_of(some: Iterable[_Candidate]) -> dict[Site, Equalised]:
+        best = min(some, key=lambda candidate: candidate.cost)
+        return {
+            member.site: Equalised(
+                _transform(member, best.scale[region.channels[member.site]]),
+                None if best is candidates[0] else span,
+                member.seen,
+                alone,
+            )
+            for member, span in zip(best.members, best.spans, strict=True)
+        }
+
+    return best_of(x for x in candidates if x.scale.all()), best_of(candidates)
 
 
 def _can_shift(site: Site, readers: list[LayerPlan]) -> bool:

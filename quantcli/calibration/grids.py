@@ -1,7 +1,7 @@
 """Choosing each activation's grid."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -17,6 +17,7 @@ from quantcli.calibration.plan import LayerPlan, Plan, Site, Span
 from quantcli.calibration.requests import Rows, Values
 from quantcli.calibration.transform import Transform
 from quantcli.core.arithmetic import Grid, IntType, grid_for
+from quantcli.core.progress import track
 from quantcli.core.statistics import Histogram
 
 _PACT_VALUES = 1 << 16
@@ -34,39 +35,51 @@ class SolvedSite:
     alphas: tuple[float, float] | None
 
 
-def solve_sites(
-    plan: Plan, collector: Collector, equalised: Mapping[Site, Equalised], seed: int
-) -> dict[Site, SolvedSite]:
-    """One grid for each set of tied sites, wide enough for all of them."""
-    readers, solved = plan.readers(), {}
-    for tied in plan.ties:
-        ranges = [_range(site, equalised.get(site), readers[site], collector, plan, seed) for site in tied]
-        low, high = min(x.span[0] for x in ranges), max(x.span[1] for x in ranges)
-        dtype = tied[0].scheme.dtype
-        signed = dtype == "int8" or (dtype == "auto" and (low < 0 or plan.target.symmetric))
-        grid = grid_for(low, high, IntType(tied[0].scheme.bits, signed), plan.target.symmetric)
-        if len(tied) == 1:
-            grid = _within_clamp(grid, tied[0].clamp, plan.target.symmetric)
-        for site, found in zip(tied, ranges, strict=True):
-            transform = anchored(equalised[site], grid) if site in equalised else None
-            solved[site] = SolvedSite(grid, transform, found.histogram, found.alphas)
-    return solved
-
-
-def second_pass(equalised: Mapping[Site, Equalised]) -> list[Values]:
-    """A named observer has to see the transformed tensor; `auto` takes the noise model's range."""
-    return [
-        Values.of(site, found.transform)
-        for site, found in equalised.items()
-        if found.span is not None and site.scheme.observer.name != "auto"
-    ]
-
-
 @dataclass(frozen=True)
 class _Range:
     span: Span
     histogram: Histogram
     alphas: tuple[float, float] | None = None
+
+
+class Grids:
+    """Chooses grids, and remembers each site's range for the next plan that has it."""
+
+    def __init__(self, collector: Collector, seed: int) -> None:
+        self._collector, self._seed = collector, seed
+        self._ranges: dict[Hashable, _Range] = {}
+
+    def solve(self, plan: Plan, equalised: Mapping[Site, Equalised]) -> dict[Site, SolvedSite]:
+        """One grid for each set of tied sites, wide enough for all of them."""
+        # A named observer has to see the transformed tensor, where `auto` takes the noise model's
+        # range. A cache gets both, so that the next observer needs no pass of its own.
+        self._collector.gather(
+            Values.of(site, found.transform)
+            for site, found in equalised.items()
+            if found.span and (site.scheme.observer.name != "auto" or self._collector.is_cached)
+        )
+        readers, solved, symmetric = plan.readers(), {}, plan.target.symmetric
+        for tied in track(plan.ties, "Choosing ranges"):
+            ranges = [self._range(site, equalised.get(site), readers[site], plan) for site in tied]
+            low, high = min(x.span[0] for x in ranges), max(x.span[1] for x in ranges)
+            dtype = tied[0].scheme.dtype
+            signed = dtype == "int8" or (dtype == "auto" and (low < 0 or symmetric))
+            grid = grid_for(low, high, IntType(tied[0].scheme.bits, signed), symmetric)
+            if len(tied) == 1:
+                grid = _within_clamp(grid, tied[0].clamp, symmetric)
+            for site, found in zip(tied, ranges, strict=True):
+                transform = anchored(equalised[site], grid) if site in equalised else None
+                solved[site] = SolvedSite(grid, transform, found.histogram, found.alphas)
+        return solved
+
+    def _range(
+        self, site: Site, equalised: Equalised | None, layers: list[LayerPlan], plan: Plan
+    ) -> _Range:
+        change = equalised and equalised.span and (equalised.span, equalised.transform.key)
+        key = site, change, *(planned.layer.name for planned in layers)
+        if key not in self._ranges:
+            self._ranges[key] = _range(site, equalised, layers, self._collector, plan, self._seed)
+        return self._ranges[key]
 
 
 def _range(

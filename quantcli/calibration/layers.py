@@ -43,6 +43,10 @@ class Layer:
         return (self.bias_add or self.node).outputs[0]
 
     @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
     def is_dense(self) -> bool:
         return self.op_type in ("Gemm", "MatMul") and len(self.shape) == 2
 
@@ -109,7 +113,7 @@ class Layer:
             return None
         if self.op_type == "Conv" and self.shape[:2] == (self.groups, 1):
             return None  # the depthwise kernel widens before it adds
-        size = math.prod(self.shape) // self.shape[self.output_axis]
+        size = self.size // self.shape[self.output_axis]
         if self.is_plain:  # kernels run over (tap, input channel)
             runs = np.arange(size).reshape(-1, self.taps).T.reshape(1, -1)
         else:
@@ -131,7 +135,7 @@ def read_layer(node: ir.Node) -> Layer | str:
             return "its weight is an input that callers may override"
         return "it has no constant weight"
     tensor = weight.const_value
-    shape = tensor.shape.numpy()
+    shape = tuple(tensor.shape.numpy())
     if tensor.dtype != ir.DataType.FLOAT:
         return f"its weight is {tensor.dtype.name.lower()}, not float32 or float16"
     if len(shape) < 2 or tensor.size == 0:

@@ -54,7 +54,13 @@ class SiteNoise:
     """Arrays are [views, channels]: view 0 is all the data, view k + 1 all but fold k."""
 
     def __init__(
-        self, site: Site, seen: ChannelStatistics, readers: list[Reader], folds: int, shifted: bool, symmetric: bool
+        self,
+        site: Site,
+        seen: ChannelStatistics,
+        readers: list[Reader],
+        folds: int,
+        shifted: bool,
+        symmetric: bool,
     ) -> None:
         self.site, self.seen, self._readers, self._symmetric = site, seen, readers, symmetric
         lows, highs = (np.clip(x[: seen.batches], *site.useful) for x in (seen.lows, seen.highs))

@@ -35,7 +35,9 @@ def outlier_matrix(layer: Layer, entry: Transform, exit_: Transform | None) -> A
     return np.asarray(rows if exit_ is None else rows * exit_.gain)
 
 
-def transformed_bias(layer: Layer, entry: Transform | None, exit_: Transform | None) -> Array | None:
+def transformed_bias(
+    layer: Layer, entry: Transform | None, exit_: Transform | None
+) -> Array | None:
     """The bias that makes up for the shifts."""
     terms = [] if (bias := layer.bias_vector()) is None else [bias]
     if entry is not None and entry.shift is not None:

@@ -45,11 +45,11 @@ class Window:
             sizes = [size + sum(pad) for size, pad in zip(x.shape[2:], pads, strict=True)]
             padded = np.zeros((*x.shape[:2], *sizes), x.dtype)
             inner = (slice(pad[0], size - pad[1]) for size, pad in zip(sizes, pads, strict=True))
-            padded[(..., *inner)] = x
+            padded[(slice(None), slice(None), *inner)] = x
             x = padded
-        windows = sliding_window_view(x, spans, tuple(range(2, x.ndim)))  # type: ignore[call-overload]
-        steps = (slice(None, None, step) for step in (*self.strides, *self.dilations))
-        return np.moveaxis(windows[(..., *steps)], 1, 1 + len(spans))
+        windows = sliding_window_view(x, spans, tuple(range(2, x.ndim)))
+        steps = tuple(slice(None, None, x) for x in (1, 1, *self.strides, *self.dilations))
+        return np.moveaxis(windows[steps], 1, 1 + len(spans))
 
     def _padding(self, sizes: tuple[int, ...], spans: list[int]) -> list[tuple[int, int]]:
         if not self.auto_pad.startswith("SAME"):

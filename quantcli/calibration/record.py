@@ -99,9 +99,9 @@ class CalibrationRecord(_Record):
     steering_samples: int
     """How many further samples choices were judged on."""
     cache: str | None
-    layers: tuple[LayerRecord, ...]
-    activations: tuple[ActivationRecord, ...]
+    layers: tuple[LayerRecord, ...] = ()
+    activations: tuple[ActivationRecord, ...] = ()
     """Quantized tensors that are neither the input nor the output of a layer."""
-    left_in_float: tuple[FloatRecord, ...]
+    left_in_float: tuple[FloatRecord, ...] = ()
     methods: tuple[MethodRecord, ...]
     tune: TuneRecord | None = None

@@ -115,7 +115,7 @@ class Rows:
     @classmethod
     def of(cls, planned: LayerPlan) -> "Rows":
         layer = planned.layer
-        depth = int(np.prod(layer.shape)) // layer.shape[layer.output_axis]
+        depth = layer.size // layer.shape[layer.output_axis]
         limit = min(max(ROWS_PER_K * depth, MIN_ROWS), MAX_ROWS)
         return cls(layer.input.name or "", layer.window, limit)
 

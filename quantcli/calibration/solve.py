@@ -1,7 +1,7 @@
 """From a plan and statistics to every number in the quantized model."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -9,7 +9,7 @@ import onnx_ir as ir
 
 from quantcli.calibration import equalisation, operands, rounding
 from quantcli.calibration.collect import Collector
-from quantcli.calibration.grids import SolvedSite, second_pass, solve_sites
+from quantcli.calibration.grids import Grids, SolvedSite
 from quantcli.calibration.plan import LayerPlan, Plan, Site
 from quantcli.calibration.requests import Request, Rows, Values
 from quantcli.calibration.transform import Transform
@@ -21,8 +21,8 @@ from quantcli.graph import storage
 Methods = frozenset[str]
 # The accumulator adds the products to the bias, so half of int32 is kept free for them.
 _BIAS_LIMIT = INT32.high // 2
-_STORED_FROM_BYTES = 1 << 20
-_MEAN_ROWS = 512
+_FITTED = frozenset({"rounding", "bias_correction"})
+_STORED_FROM_BYTES = 1 << 16
 _ERROR_COLUMNS = 64
 
 
@@ -46,87 +46,101 @@ class Solution:
     sites: dict[Site, SolvedSite]
     layers: dict[str, SolvedLayer]
 
+    @property
+    def methods(self) -> Methods:
+        """Those that changed at least one layer."""
+        return frozenset(name for layer in self.layers.values() for name in layer.methods)
+
 
 def requests(plan: Plan, methods: Methods) -> Iterator[Request[Any]]:
     """What `methods` need from the first pass over the data."""
     yield from map(Values.of, plan.sites)
     if "equalisation" in methods:
         yield from equalisation.requests(plan).values()
-    fits = bool(methods & {"rounding", "bias_correction"})
     for planned in plan.layers:
         learns = planned.input is not None and planned.input.scheme.observer.name == "pact"
-        if planned.layer.is_plain and (fits or learns):
+        if planned.layer.is_plain and (methods & _FITTED or learns):
             yield Rows.of(planned)
 
 
 class Solver:
-    """Solves plans over one set of statistics, and redoes only the layers that differ."""
+    """Solves plans over one set of statistics, and redoes only the parts that differ."""
 
     def __init__(self, collector: Collector, seed: int) -> None:
-        self._collector, self._seed = collector, seed
-        self._transforms: dict[Any, dict[Site, equalisation.Equalised]] = {}
-        self._layers: dict[Any, SolvedLayer] = {}
-        self._feedback: tuple[Any, rounding.Feedback] | None = None
+        self._collector = collector
+        self._equaliser, self._grids = equalisation.Equaliser(collector), Grids(collector, seed)
+        self._layers: dict[Hashable, tuple[SolvedLayer, Array | None]] = {}
+        self._feedback: tuple[Hashable, rounding.Feedback] | None = None
 
     def solve(self, plan: Plan, methods: Methods) -> Solution:
-        if self._collector.has_data:
-            self._collector.gather(requests(plan, methods))
-        transforms = self._equalised(plan, "outliers" in methods) if "equalisation" in methods else {}
-        sites = solve_sites(plan, self._collector, transforms, self._seed)
-        layers = {}
-        for planned in track(plan.layers, "Quantizing weights"):
-            entry, exit_ = (site and sites[site] for site in (planned.input, planned.output))
-            fits = methods & {"rounding", "bias_correction"}
-            if not planned.is_adaptable or not self._collector.has_data:
-                fits = frozenset()
-            key = planned.layer.name, planned.weights, planned.integer_bias, fits
-            full_key = key, entry and entry.grid, _key(entry), _key(exit_)
-            if full_key not in self._layers:
-                self._layers[full_key] = self._solve_layer(planned, entry, exit_, fits)
-            layers[planned.layer.name] = self._layers[full_key]
+        self._collector.gather(requests(plan, methods))
+        equalised = {}
+        if "equalisation" in methods:
+            equalised = self._equaliser.equalise(plan, "outliers" in methods)
+        sites = self._grids.solve(plan, equalised)
+        layers = {
+            planned.layer.name: self._layer(planned, sites, methods)
+            for planned in track(plan.layers, "Quantizing weights")
+        }
         self._feedback = None
         return Solution(plan, sites, layers)
 
-    def _equalised(self, plan: Plan, outliers: bool) -> dict[Site, equalisation.Equalised]:
-        key = plan.sites, tuple((x.layer.name, x.weights) for x in plan.layers), outliers
-        if key not in self._transforms:
-            transforms = equalisation.equalise(plan, self._collector, outliers)
-            self._collector.gather(second_pass(transforms))
-            self._transforms[key] = transforms
-        return self._transforms[key]
-
-    def _solve_layer(
-        self, planned: LayerPlan, entry: SolvedSite | None, exit_: SolvedSite | None, fits: Methods
+    def _layer(
+        self, planned: LayerPlan, sites: dict[Site, SolvedSite], methods: Methods
     ) -> SolvedLayer:
-        layer = planned.layer
+        entry, exit_ = (sites[site] if site else None for site in (planned.input, planned.output))
+        fits = (
+            methods & _FITTED if planned.is_adaptable and self._collector.has_data else frozenset()
+        )
+        scheme = planned.layer.name, planned.weights, planned.integer_bias
+        key = scheme, entry and entry.grid, _key(entry), _key(exit_), "rounding" in fits, bool(fits)
+        if key not in self._layers:
+            self._layers[key] = self._rounded(planned, entry, exit_, fits)
+        solved, lost = self._layers[key]
+        if lost is None or "bias_correction" not in fits:
+            return solved
+        bias = lost if solved.bias is None else solved.bias + lost
+        return replace(solved, bias=bias, methods=(*solved.methods, "bias_correction"))
+
+    def _rounded(
+        self, planned: LayerPlan, entry: SolvedSite | None, exit_: SolvedSite | None, fits: Methods
+    ) -> tuple[SolvedLayer, Array | None]:
+        """The layer, and how much lower each of its output channels is on average."""
+        layer, lost = planned.layer, None
         before, after = (site.transform if site else None for site in (entry, exit_))
         matrix = operands.transformed_matrix(layer, before, after)
         bias = operands.transformed_bias(layer, before, after)
         grid = _weight_grid(planned, matrix, bias, entry)
-        rows = self._collector[Rows.of(planned)].read() if fits else np.zeros(0)
-        fits = fits if len(rows) > 1 else frozenset()
-        if "rounding" in fits:
+        rows = self._collector[Rows.of(planned)].read() if fits else np.zeros((0, 0))
+        mean = rows.mean(0, keepdims=True) if len(rows) > 1 else np.full(1, np.nan)
+        usable = bool(np.isfinite(mean).all())
+        if compensated := usable and "rounding" in fits:
             codes = rounding.round_with_feedback(matrix, grid, self._factors(planned, rows, before))
         else:
             codes = rounding.round_to_nearest(matrix, grid)
-        if "bias_correction" in fits:
-            some = operands.transformed_rows(layer, rows[:: -(-len(rows) // _MEAN_ROWS)], before)
-            lost = _mean_error(some, matrix, grid.decode(codes), entry)
-            bias = lost if bias is None else bias + lost
+        if usable:
+            # The mean error of rounding the activations is left out: it lies in a few common
+            # values, and spreading it over all the others does harm.
+            mean = operands.transformed_rows(layer, mean, before)
+            lost = (mean @ matrix - mean @ grid.decode(codes)).reshape(-1)
         outliers = None
         if before is not None and len(before.outliers):
             outliers = operands.outlier_matrix(layer, before, after)
-        applied = {"equalisation": bool(before or after), "outliers": outliers is not None}
-        return SolvedLayer(
+        applied = {
+            "equalisation": bool(before or after),
+            "outliers": outliers is not None,
+            "rounding": compensated,
+        }
+        names = tuple(name for name, on in applied.items() if on)
+        tensor, quality = (
             _as_tensor(layer.stored(codes), grid),
-            grid,
-            bias,
-            outliers,
             _weight_sqnr_db(matrix, codes, grid),
-            (*(name for name, on in applied.items() if on), *sorted(fits)),
         )
+        return SolvedLayer(tensor, grid, bias, outliers, quality, names), lost
 
-    def _factors(self, planned: LayerPlan, rows: Array, entry: Transform | None) -> rounding.Feedback:
+    def _factors(
+        self, planned: LayerPlan, rows: Array, entry: Transform | None
+    ) -> rounding.Feedback:
         """Neighbours that read one tensor, such as query, key and value, share the work."""
         key = Rows.of(planned).key, planned.layer.groups, entry and entry.key
         if self._feedback is None or self._feedback[0] != key:
@@ -147,13 +161,6 @@ def _weight_grid(
     if planned.integer_bias and bias is not None and entry is not None:
         least = np.abs(bias).reshape(len(matrix), -1) / (entry.grid.scale * _BIAS_LIMIT)
     return rounding.choose_grid(matrix, planned.weights, planned.layer.partners(), least)
-
-
-def _mean_error(rows: Array, matrix: Array, decoded: Array, entry: SolvedSite | None) -> Array:
-    """How much lower the quantized layer's output is on average, for each output channel."""
-    seen = rows if entry is None else entry.grid.snap(rows)
-    exact, actual = (x.mean(1, keepdims=True) for x in (rows, seen))
-    return np.asarray(exact @ (matrix - decoded) + (exact - actual) @ decoded).reshape(-1)
 
 
 def _weight_sqnr_db(matrix: Array, codes: Array, grid: rounding.WeightGrid) -> float:

@@ -43,6 +43,9 @@ model = click.argument("model", type=PATH)
 output = click.option(
     "-o", "--output", type=PATH, metavar="FILE", required=True, help="Where to write the model."
 )
+target = click.option(
+    "--target", metavar="NAME", help="ort-cpu, ort-vnni or symmetric.  [default: ort-cpu]"
+)
 keep_failed = click.option(
     "--keep-failed", is_flag=True, help="Write the model even if a gate fails."
 )

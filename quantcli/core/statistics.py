@@ -142,5 +142,9 @@ class ChannelStatistics:
         self.batches += 1
 
     @property
+    def is_usable(self) -> bool:
+        return self.count > 0 and bool(np.isfinite(self.squares).all())
+
+    @property
     def variance(self) -> Array:
         return np.asarray(np.maximum(self.squares / self.count - (self.total / self.count) ** 2, 0))

@@ -16,6 +16,8 @@ class Target:
     integer_bias: bool
     # Quantizing the input of any other layer would add error and gain nothing.
     integer_layers: frozenset[str]
+    # It can read 16-bit weights.
+    wide_weights: bool = True
 
 
 _ORT_LAYERS = frozenset({"Conv", "Gemm", "MatMul"})
@@ -23,5 +25,5 @@ _ORT_LAYERS = frozenset({"Conv", "Gemm", "MatMul"})
 TARGETS = {
     "ort-cpu": Target("uint8", False, 128, True, _ORT_LAYERS),
     "ort-vnni": Target("uint8", False, None, True, _ORT_LAYERS),
-    "symmetric": Target("int8", True, None, False, _ORT_LAYERS | {"ConvTranspose"}),
+    "symmetric": Target("int8", True, None, False, _ORT_LAYERS | {"ConvTranspose"}, False),
 }

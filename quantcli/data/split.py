@@ -34,6 +34,13 @@ def split(
     return select(batches, rest.tolist()), select(batches, taken.tolist())
 
 
+def joined(first: Sequence[Batch], second: Sequence[Batch]) -> Sequence[Batch]:
+    """Two parts of one data set, as one."""
+    if isinstance(first, Batches) and isinstance(second, Batches):
+        return replace(first, groups=[*first.groups, *second.groups])
+    return [*first, *second]
+
+
 def count_samples(batches: Sequence[Batch]) -> int:
     """The number of samples, without reading what `open_data` opened."""
     if isinstance(batches, Batches):

@@ -7,7 +7,7 @@ from pathlib import Path
 import onnx_ir as ir
 import onnxruntime as ort
 
-from quantcli.core.errors import ModelError
+from quantcli.core.errors import ModelError, QuantcliError
 from quantcli.core.samples import Array, Batch, InputSpec
 from quantcli.graph import storage
 
@@ -60,6 +60,11 @@ class Session:
             )
         except Exception as error:  # the runtime's errors share no base class
             raise ModelError(f"onnxruntime cannot load the model: {_brief(error)}") from error
+        if runtime.provider not in self._session.get_providers():
+            raise QuantcliError(
+                f"onnxruntime could not start {runtime.provider}. Check its drivers and libraries, "
+                "or choose another --provider."
+            )
         self.output_names: list[str] = [output.name for output in self._session.get_outputs()]
 
     def run(self, batch: Batch, outputs: Sequence[str] | None = None) -> dict[str, Array]:

@@ -31,10 +31,8 @@ def _best_span(seen: Observation, clipping_weight: float) -> Span:
     below = _clipping_error(-values[::-1], counts[::-1], -lows)
     above = _clipping_error(values, counts, highs)
     lows, below = lows[:, None], below[:, None]
-    if seen.symmetric and histogram.low < 0:
-        widths = 2 * np.maximum(highs, -lows)
-    else:
-        widths = highs - lows
+    mirrored = seen.symmetric and histogram.low < 0
+    widths = 2 * np.maximum(highs, -lows) if mirrored else highs - lows
     steps = widths / ((1 << seen.bits) - 1)
     errors = _rounding_error(values, counts, steps) + clipping_weight * (below + above)
     low, high = np.unravel_index(np.argmin(errors), errors.shape)

@@ -1,0 +1,68 @@
+"""`calibrate --tune`: what the search is judged on, and the config that it leaves behind."""
+
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import onnx_ir as ir
+
+from quantcli.api.job import Job
+from quantcli.api.samples import Samples
+from quantcli.calibration.collect import Observing
+from quantcli.calibration.engine import Recipe
+from quantcli.calibration.methods import ORDER
+from quantcli.calibration.record import RankRecord
+from quantcli.calibration.search import FLOAT, Goal, raised
+from quantcli.calibration.steering import Steering, score
+from quantcli.calibration.tables import with_compressed_tables
+from quantcli.config.calibration import Methods
+from quantcli.config.loader import dump_config
+from quantcli.config.schema import Config
+from quantcli.core.arithmetic import MAX_SQNR_DB
+from quantcli.core.files import write_atomic
+from quantcli.core.samples import Batch
+from quantcli.data.split import count_samples, joined, split
+
+_FITTED_SAMPLES = 64
+_HEADER = "# Written by `quantcli calibrate --tune`. With the same data it gives the same model.\n"
+
+
+def tuned_config_path(output: Path) -> Path:
+    """Where the choices for the model at `output` are saved."""
+    return output.with_suffix(".tuned.yaml")
+
+
+def goal_of(job: Job, samples: Samples, steer: Callable[[Sequence[Batch]], Steering]) -> Goal:
+    """The samples set aside are too few to judge a gate on, so some fitted ones join them."""
+    fitted = samples.fitting
+    if (count := count_samples(fitted)) > _FITTED_SAMPLES:
+        fitted = split(fitted, _FITTED_SAMPLES / count, job.config.seed)[1] or fitted
+    deadline = time.monotonic() + job.config.tune.time_limit
+    return Goal(job.config, job.metrics, steer(joined(samples.steering, fitted)), deadline)
+
+
+def raise_tables(
+    model: ir.Model, observing: Observing, goal: Goal
+) -> tuple[Config, tuple[RankRecord, ...]]:
+    """Leave tables in float, the worst first, for as long as they alone fail the gates."""
+    config, ranks = goal.config, []
+    while not goal.is_late:
+        compressed, record = with_compressed_tables(model, config, observing)
+        if not record.tables:
+            break
+        drift = goal.samples.drift(compressed, goal.metrics, config.seed)
+        if goal.slack(drift) >= 0:
+            break
+        worst = min(record.tables, key=lambda table: table.sqnr_db)
+        effect = max(score(drift) or worst.sqnr_db, -MAX_SQNR_DB)
+        ranks.append(RankRecord(name=worst.name, sqnr_db=effect, raised_to=FLOAT))
+        config = raised(config, {worst.name: FLOAT})
+    return config, tuple(ranks)
+
+
+def save_recipe(recipe: Recipe, path: Path) -> None:
+    """Write a config that pins every choice, and asks for no search."""
+    methods = Methods(**{name: name in recipe.methods for name in ORDER})
+    config = recipe.config.model_copy(update={"methods": methods})
+    config.model_fields_set.discard("tune")
+    write_atomic(path, _HEADER + dump_config(config))
