@@ -18,7 +18,7 @@ from quantcli.embedding.table import INTEGER_HEAD_WIDTH, Reader
 from quantcli.embedding.writer import Writer, floats, ints
 from quantcli.graph.edit import attribute, is_op, operand
 
-_FLOAT = ir.DataType.FLOAT
+_FLOAT, _INT32 = ir.DataType.FLOAT, ir.DataType.INT32
 _TOP, _ZERO, _FINE = 63, 64, 126
 
 
@@ -106,9 +106,14 @@ def _two_codes(
 def _sums(write: Writer, codes: ir.Value, weight: ir.Value, symmetric: bool) -> ir.Value:
     """Whole numbers in float32 times int8 weights, in float32."""
     if symmetric:  # such runtimes know integer products only as int8 QDQ
-        unit = floats(1), np.array(0, np.int8)
-        codes = write.op("DequantizeLinear", write.op("QuantizeLinear", codes, *unit), *unit)
-        return write.op("MatMul", codes, write.op("DequantizeLinear", weight, *unit))
+        # onnxruntime adds 128 to int8 inputs on x86, so only negative ones stay within 7 bits.
+        unit, lowered = (floats(1), np.array(0, np.int8)), write.op("Sub", codes, floats(_ZERO))
+        codes = write.op("DequantizeLinear", write.op("QuantizeLinear", lowered, *unit), *unit)
+        sums = write.op("MatMul", codes, write.op("DequantizeLinear", weight, *unit))
+        totals = write.along("ReduceSum", write.cast(weight, ir.DataType.INT8, _INT32), 0)
+        return write.op(
+            "Add", sums, write.op("Mul", write.cast(totals, _INT32, _FLOAT), floats(_ZERO))
+        )
     unsigned = write.cast(write.op("Add", codes, floats(_ZERO)), _FLOAT, ir.DataType.UINT8)
     sums = write.op("MatMulInteger", unsigned, weight, np.array(_ZERO, np.uint8))
-    return write.cast(sums, ir.DataType.INT32, _FLOAT)
+    return write.cast(sums, _INT32, _FLOAT)
