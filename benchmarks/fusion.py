@@ -28,7 +28,11 @@ def row(folder: Path, samples: int) -> list[object]:
             sys.exit(f"{folder.name}: {fusion.check.detail}")
         counts = [fusion.nodes_after]
         if not own:
-            counts = [fusion.nodes_before, *counts, f"{fusion.opset_before} to {fusion.opset_after}"]
+            counts = [
+                fusion.nodes_before,
+                *counts,
+                f"{fusion.opset_before} to {fusion.opset_after}",
+            ]
         sqnr = min(output.sqnr_db for output in report.drift.outputs)
         cells += [*counts, f"{sqnr:.0f}", f"{report.latency.ratio:.2f}"]
     return cells

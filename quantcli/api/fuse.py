@@ -14,8 +14,10 @@ from quantcli.core.errors import DataError, InputError, ModelError
 from quantcli.core.progress import step
 from quantcli.core.samples import Batch
 from quantcli.data.open import DataSource, check_data_keys, open_data
+from quantcli.drift.gates import needs_data
 from quantcli.drift.record import Verdict
 from quantcli.fusion import driver
+from quantcli.fusion.chance import is_random
 from quantcli.fusion.check import lean_session, verified
 from quantcli.fusion.inputs import made_up_batches
 from quantcli.fusion.record import Check, FusionRecord
@@ -52,17 +54,20 @@ def fuse(
         fused, record = _fuse(job, prepared, batches, obstacle)
         assert record.check is not None
         timed = job.source.stored_bytes < _TIMED_BELOW_BYTES
+        unmeasured = _why_not_measured(job, record.check)
+        too_large = None if timed else "Latency is not measured for a model over 1 GB."
         return deliver(
             job,
             fused,
             batches,
             "generated" if data is None else "data",
+            measure_drift=not unmeasured,
             timed=timed,
             runnable=loads,
             keep_failed=keep_failed,
             dry_run=dry_run,
             verdicts=_verdicts(record.check),
-            warnings=[] if timed else ["Latency is not measured for a model over 1 GB."],
+            warnings=[note] if (note := unmeasured or too_large) else [],
             alerts=_alerts(record.check),
             fusion=record,
         )
@@ -107,7 +112,23 @@ def _verdicts(check: Check) -> list[Verdict]:
     return [Verdict(gate="same_outputs", passed=False, note=f"{check.detail}. {culprit}")]
 
 
+def _why_not_measured(job: Job, check: Check) -> str | None:
+    """Drift that is all chance, or amplified rounding, would be taken for damage."""
+    if needs_data(job.config.gates):
+        return None
+    if is_random(job.source.model):
+        return "Drift and latency are not measured, since the model draws random numbers."
+    if check.stepwise:
+        return "Drift and latency are not measured, since the outputs amplify rounding."
+    return None
+
+
 def _alerts(check: Check) -> list[str]:
-    if check.status != "not_run":
-        return []
-    return [f"The result was NOT CHECKED against the original: {check.detail}."]
+    if check.status == "not_run":
+        return [f"The result was NOT CHECKED against the original: {check.detail}."]
+    if check.status == "equal" and check.stepwise:
+        return [
+            f"The outputs differ by up to {check.largest_difference:.3g}, although each rewritten "
+            f"part matches the original. The model amplifies any rounding: {check.detail}."
+        ]
+    return []

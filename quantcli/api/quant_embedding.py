@@ -21,6 +21,7 @@ from quantcli.embedding.compress import compress_tables
 from quantcli.embedding.finder import decoder_nodes, find_tables, table_names
 from quantcli.embedding.record import EmbeddingRecord, Skipped
 from quantcli.embedding.reference import with_lookups_first
+from quantcli.fusion.chance import is_random
 from quantcli.fusion.inputs import made_up_batches
 from quantcli.graph.prepare import prepare
 from quantcli.graph.session import input_specs
@@ -28,6 +29,7 @@ from quantcli.graph.session import input_specs
 _POOR_SQNR_DB, _POOR_COSINE = 10.0, 0.9
 _REASONS_SHOWN = 3
 _LEAN_FROM_BYTES = 128 << 20
+_CHANCE = "The model draws random numbers, so part of the measured drift is chance."
 
 
 def quant_embedding(
@@ -62,7 +64,10 @@ def quant_embedding(
             "data" if has_data else "generated",
             measure_drift=has_data,
             keep_failed=keep_failed,
-            warnings=list(_lost_rows(record)),
+            warnings=[
+                *_lost_rows(record),
+                *([_CHANCE] if has_data and is_random(prepared) else []),
+            ],
             alerts=list(_poor_tables(record)),
             embedding=record,
         )

@@ -2,22 +2,24 @@
 
 import math
 from bisect import bisect_left
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import cached_property
 
-import numpy as np
 import onnx_ir as ir
 
 from quantcli.config.fusion import Fusion
 from quantcli.core.errors import ModelError
 from quantcli.core.progress import step, track
-from quantcli.core.samples import Array, Batch
-from quantcli.drift.outputs import Outputs, record_outputs, run_outputs
+from quantcli.core.samples import Batch
+from quantcli.drift.outputs import record_outputs, run_outputs
+from quantcli.fusion import stepwise
+from quantcli.fusion.chance import seeded, seeds
 from quantcli.fusion.driver import fuse
+from quantcli.fusion.gap import Gap
 from quantcli.fusion.matching import made_by
 from quantcli.fusion.record import Check, FusionRecord
-from quantcli.graph.edit import operand, values
-from quantcli.graph.fold import RANDOM_OPS
+from quantcli.graph.edit import values
 from quantcli.graph.session import Runtime, Session, session_options
 
 # Regrouping sums moves a float32 result by 100 dB or so, and a wrong rule by far more. Rounding
@@ -25,10 +27,8 @@ from quantcli.graph.session import Runtime, Session, session_options
 _FLOAT32_DB, _FLOAT16_DB, _ROUNDING_DB = 80.0, 40.0, 30.0
 _ROUNDING_OPS = frozenset({"QuantizeLinear", "DynamicQuantizeLinear"})
 _SATURATING_OPS = ("Sigmoid", "Softmax", "Tanh", "ArgMax")
-_NEGLIGIBLE = 2e-6  # the runtime's own Sigmoid and Tanh are no closer than this near zero
 _RUNTIME_MARGIN_DB = 12.0
-_TIED_SHARE = 1e-3  # of integer outputs, which a near tie may flip
-_OPTIMIZED_BATCHES = 2
+_OPTIMIZED_BATCHES, _STEPWISE_BATCHES = 2, 3
 
 
 def lean_session(model: ir.Model, runtime: Runtime, optimize: bool = False) -> Session:
@@ -36,13 +36,6 @@ def lean_session(model: ir.Model, runtime: Runtime, optimize: bool = False) -> S
     options = session_options(runtime, optimize)
     options.add_session_config_entry("session.disable_prepacking", "1")
     return Session(model, runtime, options=options)
-
-
-def check_equal(
-    original: ir.Model, candidate: ir.Model, batches: Sequence[Batch], runtime: Runtime
-) -> Check:
-    """Compare outputs on `batches`. Raises ModelError only if it is the original that fails."""
-    return _Reference(original, batches, runtime).check(candidate)
 
 
 def verified(
@@ -71,68 +64,27 @@ def verified(
     return fused, record.model_copy(update={"check": check})
 
 
-@dataclass
-class _Gap:
-    """How far one output is from the original's, over all batches."""
-
-    signal: float = 0.0
-    noise: float = 0.0
-    largest: float = 0.0
-    compared: int = 0
-    flipped: int = 0
-    fault: str | None = None
-
-    def add(self, want: Array, got: Array) -> None:
-        if (want.shape, want.dtype.kind) != (got.shape, got.dtype.kind):
-            self.fault = f"is {got.dtype}{list(got.shape)}, not {want.dtype}{list(want.shape)}"
-        elif want.dtype.kind != "f":
-            self.compared += want.size
-            self.flipped += int(np.count_nonzero(want != got))
-        else:
-            # Mask values such as -3.4e38 would drown any error, so they only have to stay put.
-            usual = np.abs(want) < min(1e30, float(np.finfo(want.dtype).max))
-            kept = np.allclose(got[~usual], want[~usual], rtol=1e-3, equal_nan=True)
-            if not kept or not np.isfinite(got[usual]).all():
-                self.fault = "has NaN or infinity in other places"
-                return
-            wanted = want[usual].astype(np.float64)
-            error = got[usual] - wanted
-            self.compared += wanted.size
-            self.signal += float(wanted @ wanted)
-            self.noise += float(error @ error)
-            self.largest = max(self.largest, float(np.abs(error).max(initial=0)))
-
-    @property
-    def sqnr_db(self) -> float:
-        return 10 * math.log10(max(self.signal, 1e-30) / self.noise) if self.noise else math.inf
-
-    def objection(self, least_db: float) -> str | None:
-        if self.flipped > _TIED_SHARE * self.compared:
-            return self.fault or f"differs in {self.flipped} of {self.compared} elements"
-        if self.sqnr_db < least_db and self.largest > _NEGLIGIBLE:
-            return self.fault or f"differs by up to {self.largest:.3g} ({self.sqnr_db:.1f} dB)"
-        return self.fault
-
-
 class _Reference:
     """The original's outputs, with the runtime's own rewrites switched off."""
 
     def __init__(self, model: ir.Model, batches: Sequence[Batch], runtime: Runtime) -> None:
-        self.model, self.batches, self.runtime = model, batches, runtime
-        self.logits = _logits(model)
-        session = lean_session(_exposing(model, self.logits), runtime)
+        self.model, self.batches, self.runtime = seeded(model), batches, runtime
+        self.logits, self.least_db = _logits(model), _least_db(model)
+        session = lean_session(_exposing(self.model, self.logits), runtime)
         self.outputs = record_outputs(session, batches)
-        self._own_gaps: dict[str, _Gap] | None = None
 
     def check(self, candidate: ir.Model) -> Check:
-        count = len(self.batches)
+        count, candidate = len(self.batches), seeded(candidate)
         try:
             gaps = self._gaps(_exposing(candidate, self.logits), optimize=False)
             objection = self._objection(gaps) or self._objection_when_optimized(candidate)
+            unstable = self._instability() if objection else None
+            if unstable:
+                objection = self._objection_step_by_step(candidate)
         except ModelError as error:
             return Check(status="different", batches=count, detail=f"the result fails ({error})")
-        if objection and _is_random(self.model):
-            return Check(status="not_run", detail="the model draws random numbers")
+        if objection and self._draws_differ(candidate):
+            return Check(status="not_run", detail="its random numbers could not be repeated")
         if not objection and not any(gap.compared for gap in gaps.values()):
             return Check(status="not_run", detail="the original gives no finite output")
         gaps = {name: gap for name, gap in gaps.items() if name not in self.logits}
@@ -142,37 +94,67 @@ class _Reference:
             batches=count,
             largest_difference=max(gap.largest for gap in gaps.values()),
             sqnr_db=worst if math.isfinite(worst) else None,
-            detail=objection,
+            detail=objection or unstable,
+            stepwise=bool(unstable),
         )
 
-    def _gaps(self, model: ir.Model, optimize: bool, limit: int | None = None) -> dict[str, _Gap]:
+    def _gaps(self, model: ir.Model, optimize: bool, limit: int | None = None) -> dict[str, Gap]:
         session = lean_session(model, self.runtime, optimize)
-        batches: Iterable[Batch] = track(self.batches, "Checking the result")
-        if limit is not None:
-            batches = (self.batches[index] for index in range(min(limit, len(self.batches))))
-        gaps = {name: _Gap() for name in session.output_names}
-        pairs: Iterable[tuple[Outputs, Outputs]]
-        pairs = zip(run_outputs(session, batches), self.outputs, strict=False)
-        for got, want in pairs:
+        batches = track(self.batches, "Checking the result") if limit is None else self._few(limit)
+        gaps = {name: Gap() for name in session.output_names}
+        for got, want in zip(run_outputs(session, batches), self.outputs, strict=False):
             for name, gap in gaps.items():
                 gap.add(want[name], got[name])
         return gaps
+
+    def _few(self, limit: int) -> Iterator[Batch]:
+        return (self.batches[index] for index in range(min(limit, len(self.batches))))
+
+    @cached_property
+    def _own_gaps(self) -> dict[str, Gap]:
+        """How far the runtime's own optimizer moves the original."""
+        return self._gaps(_exposing(self.model, self.logits), optimize=True)
+
+    def _objection(self, gaps: dict[str, Gap]) -> str | None:
+        """A sensitive model may move about as far as the runtime's own optimizer moves it."""
+        for name, gap in gaps.items():
+            if gap.objection(self.least_db) is None:
+                continue
+            own_db = max(self._own_gaps[name].sqnr_db, _ROUNDING_DB)
+            if objection := gap.objection(min(self.least_db, own_db - _RUNTIME_MARGIN_DB)):
+                return f"{'value' if name in self.logits else 'output'} {name!r} {objection}"
+        return None
 
     def _objection_when_optimized(self, candidate: ir.Model) -> str | None:
         objection = self._objection(self._gaps(candidate, True, _OPTIMIZED_BATCHES))
         return objection and f"{objection} with the runtime's optimizations on"
 
-    def _objection(self, gaps: dict[str, _Gap]) -> str | None:
-        """A sensitive model may move about as far as the runtime's own optimizer moves it."""
-        least_db = _least_db(self.model)
-        for name, gap in gaps.items():
-            if gap.objection(least_db) is None:
-                continue
-            self._own_gaps = self._own_gaps or self._gaps(_exposing(self.model, self.logits), True)
-            allowed = min(least_db, self._own_gaps[name].sqnr_db - _RUNTIME_MARGIN_DB)
-            if objection := gap.objection(max(allowed, _ROUNDING_DB - _RUNTIME_MARGIN_DB)):
-                return f"{'value' if name in self.logits else 'output'} {name!r} {objection}"
+    def _instability(self) -> str | None:
+        """The evidence that the outputs amplify rounding too much to tell right from wrong."""
+        for name, gap in self._own_gaps.items():
+            if gap.sqnr_db < _ROUNDING_DB and (moved := gap.objection(_ROUNDING_DB)):
+                return f"under onnxruntime's own optimizer, the original's {name!r} {moved}"
         return None
+
+    def _objection_step_by_step(self, candidate: ir.Model) -> str | None:
+        """Give each rewritten part the original's own values, and compare what comes out."""
+        names = stepwise.rewritten_values(self.model, candidate)
+        inputs = {name: f"{name}/as in the original" for name in names}
+        original = lean_session(_exposing(self.model, names), self.runtime)
+        parts = lean_session(stepwise.cut_open(candidate, inputs), self.runtime)
+        gaps = {name: Gap() for name in parts.output_names}
+        for batch in self._few(_STEPWISE_BATCHES):
+            (want,) = run_outputs(original, [batch])
+            feeds = {**batch.feeds, **{inputs[name]: want[name] for name in names}}
+            (got,) = run_outputs(parts, [replace(batch, feeds=feeds)])
+            for name, gap in gaps.items():
+                gap.add(want[name], got[name])
+        objections = ((name, gap.objection(self.least_db)) for name, gap in gaps.items())
+        return next((f"value {name!r} {why}" for name, why in objections if why), None)
+
+    def _draws_differ(self, candidate: ir.Model) -> bool:
+        """Inlining and renaming can give a random node another seed than its original's."""
+        return not seeds(candidate) <= seeds(self.model)
 
 
 def _logits(model: ir.Model) -> set[str]:
@@ -198,10 +180,3 @@ def _least_db(model: ir.Model) -> float:
     types: set[int | None] = {value.dtype for value in values(model)}
     types |= {node.attributes.get_int("to") for node in nodes if node.op_type == "Cast"}
     return _FLOAT16_DB if ir.DataType.FLOAT16 in types else _FLOAT32_DB
-
-
-def _is_random(model: ir.Model) -> bool:
-    return any(
-        node.op_type in RANDOM_OPS and (node.op_type != "Dropout" or operand(node, 2) is not None)
-        for node in model.graph.all_nodes()
-    )

@@ -87,11 +87,18 @@ def _draw(
             content = rng.integers(*_integer_range(spec, value, shape, length), shape)
         elif spec.dtype.kind == "O":
             content = rng.choice(["the", "quick", "fox"], shape)
+        elif positive or _is_setting(spec):
+            content = rng.uniform(0.1, 1, shape)
         else:
-            content = rng.uniform(0.1, 1, shape) if positive else rng.standard_normal(shape)
+            content = rng.standard_normal(shape)
         feeds[spec.name] = np.asarray(content).astype(spec.dtype)
     samples = shapes[0][0] if shapes and shapes[0] else 1
     return Batch(feeds, max(samples, 1), "made-up inputs")
+
+
+def _is_setting(spec: InputSpec) -> bool:
+    """Whether it is a few numbers such as a speed or a temperature, which are positive."""
+    return spec.shape in ((), (1,), (2,), (3,))
 
 
 def _shapes(inputs: list[ir.Value], sizes: _Sizes) -> list[tuple[int, ...]]:

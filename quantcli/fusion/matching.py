@@ -7,7 +7,7 @@ import onnx_ir as ir
 
 from quantcli.core.samples import Array
 from quantcli.fusion.rule import Declined, Edit
-from quantcli.graph.edit import is_constant, is_op, sole_consumer
+from quantcli.graph.edit import attribute, is_constant, is_op, sole_consumer
 from quantcli.graph.fold import is_protected
 from quantcli.graph.symbols import dimensions, rank
 
@@ -65,6 +65,16 @@ def either_order(node: ir.Node | None) -> Iterator[tuple[ir.Value, ir.Value]]:
         if first is not None and second is not None:
             yield first, second
             yield second, first
+
+
+def permutation(node: ir.Node | None) -> list[int] | None:
+    """The order of axes that a Transpose gives."""
+    if node is None:
+        return None
+    if "perm" in node.attributes:
+        return list(attribute(node, "perm"))
+    count = rank(node.inputs[0])
+    return None if count is None else list(reversed(range(count)))
 
 
 def scalar(value: ir.Value | None, beside: ir.Value | None = None) -> float | None:

@@ -33,7 +33,9 @@ class Check(_Record):
     sqnr_db: float | None = None
     """Of the worst output; None where nothing differs, or nothing could be compared."""
     detail: str | None = None
-    """What differs, or why the check could not run."""
+    """What differs, why the check could not run, or why it went step by step."""
+    stepwise: bool = False
+    """Whether the verdict is on each rewritten part, since the outputs amplify any rounding."""
     rule_at_fault: str | None = None
 
 

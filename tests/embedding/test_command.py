@@ -68,6 +68,14 @@ def test_with_data_a_gate_decides_what_is_written(tmp_path):
     assert (tmp_path / "out.onnx").exists()
 
 
+def test_drift_that_is_partly_chance_is_called_out(tmp_path):
+    net = lookup(gaussian(200, 32))
+    net.output(net.op("RandomNormalLike", "rows"))
+    source = net.save(tmp_path)
+    result = quantcli.quant_embedding(source, tmp_path / "out.onnx", data=tmp_path / "eval")
+    assert any("random numbers" in warning for warning in result.report.warnings)
+
+
 def test_a_ruined_table_is_called_out_without_data(tmp_path):
     source = lookup(gaussian(200, 32)).save(tmp_path)
     result = cli(source, "-o", tmp_path / "out.onnx", "--threshold", 0.001, "-q")

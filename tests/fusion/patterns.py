@@ -388,23 +388,53 @@ def fused_gemm(d: Draw) -> str:
     return _activation(d, d.layer("Gemm")[0], "Elu Selu Softplus Softsign ThresholdedRelu")
 
 
+def packed_heads(
+    net: Net, x: str, heads: int, size: int, form: str, order: str = "qkv"
+) -> list[str]:
+    """Queries, transposed keys and values from one projection, as timm and PaddleOCR write it."""
+    y = net.dense(x, heads * size, 3 * heads * size)
+    y = net.op("Reshape", y, net.const([0, 0, 3, heads, size]))
+    y = net.op("Transpose", y, perm=[2, 0, 3, 1, 4])
+    if form == "Gather":
+        thirds = [net.op(form, y, net.const(i)) for i in range(3)]
+    else:
+        if form == "Slice":
+            thirds = [net.op(form, y, *(net.const([n]) for n in (i, i + 1, 0))) for i in range(3)]
+        else:
+            thirds = [net.op(form, y), net.fresh("second"), net.fresh("third")]
+            net.graph.node[-1].output.extend(thirds[1:])
+        thirds = [net.op("Squeeze", third, net.const([0])) for third in thirds]
+    query, key, value = (thirds[order.index(role)] for role in "qkv")
+    return [query, net.op("Transpose", key, perm=[0, 1, 3, 2]), value]
+
+
+def weighed(net: Net, scores: str, value: str, width: int, guarded: bool = False) -> str:
+    """The end of an attention, from the Softmax on."""
+    weights = net.op("Softmax", scores, axis=-1)
+    if guarded:
+        weights = net.op("Where", net.op("IsNaN", weights), net.const(0.0), weights)
+    mixed = net.op("Transpose", net.op("MatMul", weights, value), perm=[0, 2, 1, 3])
+    return net.op("Reshape", mixed, net.const([0, 0, width]))
+
+
 @pattern("Softmax Transpose")
 def attention(d: Draw) -> str:
     net, heads, size = d.net, d.size(1, 3), d.size(2)
     width, projected = heads * size, d.one_of(net.dense, net.project, None)
     x = d.input("batch", "steps", width)
-    query, key, value = (
-        net.op("Transpose", net.op("Reshape", y, net.const([0, 0, heads, size])), perm=order)
-        for order in ([0, 2, 1, 3], [0, 2, 3, 1], [0, 2, 1, 3])
-        for y in [projected(x, width, width) if projected else d.input("batch", "steps", width)]
-    )
+    if d.flag():
+        query, key, value = packed_heads(net, x, heads, size, d.one_of("Gather", "Slice", "Split"))
+    else:
+        query, key, value = (
+            net.op("Transpose", net.op("Reshape", y, net.const([0, 0, heads, size])), perm=order)
+            for order in ([0, 2, 1, 3], [0, 2, 3, 1], [0, 2, 1, 3])
+            for y in [projected(x, width, width) if projected else d.input("batch", "steps", width)]
+        )
     if d.flag():
         scores = net.op("MatMul", d.times(query, 0.6), d.times(key, 0.6))
     else:
         scores = d.times(net.op("MatMul", query, key), size**-0.5)
-    mask = d.one_of(["batch", 1, 1, "steps"], ["steps", "steps"], [1, heads, "steps", "steps"], [])
-    scores = d.either_order("Add", scores, d.input(*mask)) if mask else scores
-    mixed = net.op("MatMul", net.op("Softmax", scores, axis=-1), value)
-    return net.op(
-        "Reshape", net.op("Transpose", mixed, perm=[0, 2, 1, 3]), net.const([0, 0, width])
-    )
+    for _ in range(d.size(0, 2)):
+        mask = d.one_of(["batch", 1, 1, "steps"], ["steps", "steps"], [1, heads, "steps", "steps"])
+        scores = d.either_order("Add", scores, d.input(*mask))
+    return weighed(net, scores, value, width, guarded=d.flag())

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -9,6 +10,7 @@ import onnx
 import pytest
 from click.testing import CliRunner, Result
 
+import quantcli
 from quantcli.cli.main import main
 from quantcli.fusion import rules
 from quantcli.fusion.inputs import made_up_batches
@@ -119,12 +121,46 @@ def test_inputs_that_cannot_be_guessed_mean_a_warning(tmp_path: Path) -> None:
     assert all(text in words(done.stderr) for text in ("NOT CHECKED", "Give --data"))
 
 
-def test_a_random_model_is_not_reported_as_different(tmp_path: Path) -> None:
-    net = Net()
+def noisy(net: Net, kind: str) -> str:
     y = block(net)
-    net.output(net.op("Dropout", y, net.const(0.5), net.const(True)))
-    done = command(net.save(tmp_path), "--dry-run")
-    assert done.exit_code == 0, done.output
+    if kind == "Dropout":
+        return net.op(kind, y, net.const(0.5), net.const(True))
+    return net.op("Add", y, net.op(kind, y))
+
+
+@pytest.mark.parametrize("kind", ["Dropout", "RandomNormalLike", "RandomUniformLike"])
+def test_a_random_model_is_checked_on_equal_draws_and_stays_random(
+    kind: str, tmp_path: Path
+) -> None:
+    net, output = Net(), tmp_path / "out.onnx"
+    net.output(noisy(net, kind))
+    report = quantcli.fuse(net.save(tmp_path / "in"), output).report
+    assert (report.fusion.check.status, report.drift, report.alerts) == ("equal", None, ())
+    assert "draws random numbers" in report.warnings[0]
+    assert "seed" not in {a.name for node in onnx.load(output).graph.node for a in node.attribute}
+
+
+def chaotic(net: Net) -> str:
+    """Like a vocoder's phase, it turns the last bit of a sum into a different result."""
+    return net.op("Sin", net.op("Mul", net.op("Abs", block(net)), net.const(1e7)))
+
+
+def test_a_chaotic_model_is_checked_step_by_step(tmp_path: Path) -> None:
+    net = Net()
+    net.output(chaotic(net))
+    report = quantcli.fuse(net.save(tmp_path / "in"), tmp_path / "out.onnx").report
+    check = report.fusion.check
+    assert (check.status, check.stepwise, report.written) == ("equal", True, True)
+    assert check.sqnr_db < 18 and "amplifies any rounding" in report.alerts[0]
+
+
+@pytest.mark.usefixtures("faulty_batch_norm")
+@pytest.mark.parametrize("build", [chaotic, partial(noisy, kind="RandomNormalLike")])
+def test_neither_chaos_nor_chance_hides_a_faulty_rule(build, tmp_path: Path) -> None:
+    net = Net()
+    net.output(build(net))
+    report = quantcli.fuse(net.save(tmp_path / "in"), tmp_path / "out.onnx").report
+    assert (report.fusion.check.rule_at_fault, report.written) == ("batch_norm", False)
 
 
 def test_made_up_inputs_are_valid_varied_and_seeded() -> None:

@@ -13,7 +13,8 @@ from quantcli.fusion.standard import to_standard
 from quantcli.graph.prepare import prepare
 from quantcli.graph.storage import StoredTensor
 from tests.fusion.fused import applied, fused
-from tests.nets import Net, as_proto, assert_same, describe, op_types
+from tests.fusion.patterns import packed_heads, weighed
+from tests.nets import Net, as_proto, assert_same, describe, op_types, run
 
 
 def classifier() -> Net:
@@ -139,6 +140,19 @@ def test_a_custom_operator_with_a_standard_name_is_not_touched() -> None:
     model, record = fused(net)
     assert applied(record) == {"batch_norm": 1, "clip_chain": 1}
     assert [node.domain for node in model.graph] == ["", "com.microsoft", ""]
+
+
+@pytest.mark.parametrize("form", ["Gather", "Slice", "Split"])
+def test_a_query_that_is_masked_from_every_key_stays_zero(form: str) -> None:
+    net = Net()
+    query, key, value = packed_heads(net, net.input("x", ["batch", 5, 8]), 2, 4, form)
+    mask = np.triu(np.full((5, 5), -np.inf))
+    scores = net.op("Add", net.op("MatMul", query, key), net.const(mask))
+    net.output(weighed(net, scores, value, 8, guarded=True))
+    model, _ = fused(net, runtime_operators=True)
+    assert op_types(model)[:3] == ["Attention", "IsNaN", "Where"]
+    (result,) = run(model, net.batches(1))[0].values()
+    assert not result[:, 0].any() and result[:, 1:].all()
 
 
 def own_operator(kind: str, *extra: str, **attributes: object) -> Net:

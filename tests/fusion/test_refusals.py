@@ -7,7 +7,7 @@ import pytest
 from onnx import TensorProto
 
 from tests.fusion.fused import applied, fused, reasons
-from tests.fusion.patterns import END
+from tests.fusion.patterns import END, packed_heads, weighed
 from tests.nets import Net, op_types
 
 REFUSALS: list[tuple[str, str, Callable[[Net], str]]] = []
@@ -138,13 +138,19 @@ def float64_gemm(net: Net) -> str:
     return net.op("Relu", net.dense(matrix(net), 8, 8))
 
 
+@refusal("attention", "not in that order")
+def keys_packed_before_queries(net: Net) -> str:
+    query, key, value = packed_heads(net, net.input("x", ["batch", 5, 8]), 2, 4, "Gather", "kqv")
+    return weighed(net, net.op("MatMul", query, key), value, 8)
+
+
 @pytest.mark.parametrize(
     ("rule", "reason", "build"), REFUSALS, ids=[build.__name__ for *_, build in REFUSALS]
 )
 def test_is_declined_with_its_reason(rule: str, reason: str, build: Callable[[Net], str]) -> None:
     net = Net()
     net.output(build(net))
-    _, record = fused(net, 1e-3, runtime_operators=rule.startswith("fused"))
+    _, record = fused(net, 1e-3, runtime_operators=rule.startswith(("fused", "attention")))
     assert rule not in applied(record)
     assert reason in reasons(record, rule)
 

@@ -7,11 +7,16 @@ import onnx_ir as ir
 
 from quantcli.core.samples import Array
 from quantcli.fusion.layers import Layer, read_layer
-from quantcli.fusion.matching import followed_by, made_by, require_kernel, require_private
+from quantcli.fusion.matching import (
+    followed_by,
+    made_by,
+    permutation,
+    require_kernel,
+    require_private,
+)
 from quantcli.fusion.rewriter import Rewriter
 from quantcli.fusion.rule import Declined, Edit, Rule, Stage
 from quantcli.fusion.rules.padding import zero_padding
-from quantcli.fusion.rules.tidy import permutation
 from quantcli.fusion.steps import per_channel, read_step
 from quantcli.graph.edit import attribute, operand
 from quantcli.graph.symbols import dimensions, integers, rank, same_dimensions

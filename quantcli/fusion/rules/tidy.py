@@ -3,7 +3,7 @@
 import numpy as np
 import onnx_ir as ir
 
-from quantcli.fusion.matching import bypass, made_by
+from quantcli.fusion.matching import bypass, made_by, permutation
 from quantcli.fusion.rewriter import Rewriter
 from quantcli.fusion.rule import Declined, Edit, Rule, Stage
 from quantcli.graph.edit import attribute, constant, operand, sole_consumer
@@ -57,16 +57,6 @@ def _holds_exactly(narrow: ir.DataType, wide: ir.DataType) -> bool:
     if first.kind not in _NUMBERS or second.kind not in _NUMBERS:
         return False
     return first.kind in ("b", second.kind) and bool(np.can_cast(first, second))
-
-
-def permutation(node: ir.Node | None) -> list[int] | None:
-    """The order of axes that a Transpose gives."""
-    if node is None:
-        return None
-    if "perm" in node.attributes:
-        return list(attribute(node, "perm"))
-    count = rank(node.inputs[0])
-    return None if count is None else list(reversed(range(count)))
 
 
 def _transposes(node: ir.Node) -> Edit | None:

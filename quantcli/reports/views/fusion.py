@@ -26,6 +26,8 @@ def blocks(record: FusionRecord) -> list[Block]:
 def _check(check: Check) -> Cell:
     if check.status == "not_run":
         return Cell("NOT RUN", tone="bad")
+    if check.stepwise and check.status == "equal":
+        return Cell("same step by step; the outputs amplify rounding", tone="warn")
     text = "same outputs" if check.status == "equal" else "DIFFERENT outputs"
     text += f" on {check.batches} batch{'' if check.batches == 1 else 'es'}"
     if check.largest_difference is not None:
