@@ -13,7 +13,7 @@ from quantcli.fusion.rule import Declined, Edit, Rule, Stage
 from quantcli.fusion.rules import selected
 from quantcli.graph.edit import is_op, opset
 from quantcli.graph.fold import is_protected
-from quantcli.graph.opset import raise_opset
+from quantcli.graph.opset import raised
 from quantcli.graph.shapes import infer_shapes
 
 
@@ -72,9 +72,10 @@ class _Run:
 
     def _run_stage(self, stage: Stage) -> None:
         rules = [rule for rule in self.rules if rule.stage == stage]
+        anchors = {op_type for rule in rules for op_type in rule.anchors}
         while rules:
             before = self.counts.total()
-            for node in list(self.model.graph.all_nodes()):
+            for node in [n for n in self.model.graph.all_nodes() if n.op_type in anchors]:
                 self._try(node, rules)
             for rule in rules:
                 self.counts[rule.name] += rule.sweep(self.rewriter)
@@ -113,7 +114,8 @@ class _Run:
     def _raise_opset(self) -> None:
         version = max(self._wanted.values())
         try:
-            self.rewriter = Rewriter(raise_opset(self.model, version))
+            if (model := raised(self.rewriter, version)) is not self.model:
+                self.rewriter = Rewriter(model)
             self.raised_by.update(self._wanted)
         except ModelError as error:
             self._unreachable[version] = str(error).rstrip(".")

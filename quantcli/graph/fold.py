@@ -3,7 +3,6 @@
 import math
 from collections.abc import Iterator, Mapping, Sequence
 
-import onnx
 import onnx_ir as ir
 
 from quantcli.core.errors import ModelError
@@ -11,7 +10,7 @@ from quantcli.core.samples import Array, Batch
 from quantcli.graph import storage
 from quantcli.graph.edit import Editor, is_constant, is_op, opset, remove_unused, subgraphs
 from quantcli.graph.session import Runtime, Session
-from quantcli.graph.shapes import infer_node
+from quantcli.graph.shapes import Kind, infer_node
 
 RANDOM_OPS = frozenset(
     {"Bernoulli", "Dropout", "Multinomial"}
@@ -133,16 +132,15 @@ def _predict(node: ir.Node, planned: Planned, version: int) -> Planned | None:
     signatures = [None if value is None else _signature(value, planned) for value in node.inputs]
     if any(signature and signature[0] not in _FOLDED_TYPES for signature in signatures):
         return None
-    types = [s and onnx.helper.make_tensor_type_proto(*s) for s in signatures]
+    kinds = [signature and Kind(*signature) for signature in signatures]
     outputs: Planned = {}
-    for value, kind in zip(node.outputs, infer_node(node, types, version), strict=True):
+    for value, kind in zip(node.outputs, infer_node(node, kinds, version), strict=True):
         if not value.name:
             continue
-        tensor = kind.tensor_type
-        known = tensor.HasField("shape") and all(d.HasField("dim_value") for d in tensor.shape.dim)
-        if not known or tensor.elem_type not in _FOLDED_TYPES:
+        sizes = tuple(dim for dim in kind.dims or () if isinstance(dim, int))
+        if sizes != kind.dims or kind.element not in _FOLDED_TYPES:
             return None
-        outputs[value] = _T(tensor.elem_type), tuple(d.dim_value for d in tensor.shape.dim)
+        outputs[value] = _T(kind.element), sizes
     return outputs
 
 

@@ -5,6 +5,7 @@ import operator
 import re
 from collections import Counter
 from collections.abc import Callable, Sequence
+from functools import lru_cache
 from itertools import zip_longest
 
 import numpy as np
@@ -41,11 +42,14 @@ def dimensions(value: ir.Value | None) -> list[Dim] | None:
     if value is None or value.shape is None:
         return None
     return [
-        (dim if dim >= 0 else None)
-        if isinstance(dim, int)
-        else (None if _PLACEHOLDER.fullmatch(dim.value or "") else dim.value)
+        (dim if dim >= 0 else None) if isinstance(dim, int) else _symbol(dim.value)
         for dim in value.shape
     ]
+
+
+@lru_cache(maxsize=4096)
+def _symbol(name: str | None) -> str | None:
+    return None if _PLACEHOLDER.fullmatch(name or "") else name
 
 
 def same_dimensions(first: Sequence[Dim] | None, second: Sequence[Dim] | None) -> bool:

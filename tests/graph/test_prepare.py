@@ -1,16 +1,18 @@
 """Preparation, constant folding, shape inference and opset conversion."""
 
 import numpy as np
+import onnx
 import onnx_ir as ir
 import pytest
 from onnx import TensorProto
 
+from quantcli.graph import opset as upgrade
 from quantcli.graph.edit import opset, values
 from quantcli.graph.opset import raise_opset
 from quantcli.graph.prepare import prepare
 from quantcli.graph.shapes import dimensions
 from tests.awkward.cases import CASES
-from tests.nets import Net, assert_same, describe, op_types
+from tests.nets import Net, as_proto, assert_same, describe, op_types
 
 STRUCTURAL = [
     "constant_node_weights",
@@ -51,6 +53,65 @@ def test_an_upgrade_keeps_names_and_metadata() -> None:
     assert [node.name for node in model.graph] == [node.name for node in net.graph.node]
     assert model.graph[0].metadata_props == {"origin": "stem"}
     assert model.metadata_props == {"labels": "a,b"}
+
+
+def split(net: Net, x: str, **attributes: object) -> str:
+    first, second = net.op("Split", x, axis=1, **attributes), net.fresh("second")
+    net.graph.node[-1].output.append(second)
+    return net.op("Concat", second, first, axis=1)
+
+
+def resized(net: Net, x: str, mode: str) -> str:
+    roi, scales = net.const(np.zeros(0)), net.const([1.0, 1.0, 1.5, 1.5])
+    return net.op("Resize", x, roi, scales, coordinate_transformation_mode=mode)
+
+
+CHANGED = {
+    "ReduceSum": lambda net, x: net.op("ReduceSum", x, axes=[1, -1], keepdims=0),
+    "ReduceMean": lambda net, x: net.op("ReduceMean", x, axes=[2]),
+    "ReduceMax of all": lambda net, x: net.op("ReduceMax", x),
+    "Squeeze": lambda net, x: net.op("Squeeze", net.op("Unsqueeze", x, axes=[0, 5]), axes=[0]),
+    "equal Split": split,
+    "unequal Split": lambda net, x: split(net, x, split=[1, 3]),
+    "last Softmax": lambda net, x: net.op("Softmax", x, axis=3),
+    "inner Softmax": lambda net, x: net.op("Softmax", x),
+    "last Hardmax": lambda net, x: net.op("Hardmax", x, axis=3),
+    "Dropout": lambda net, x: net.op("Dropout", x, ratio=0.2),
+    "BatchNormalization": lambda net, x: net.norm(x, 4),
+    "Resize": lambda net, x: resized(net, x, "asymmetric"),
+}
+
+
+@pytest.mark.parametrize("version", [13, 18, 23])
+@pytest.mark.parametrize("name", CHANGED)
+def test_an_operator_that_changed_keeps_its_meaning(name: str, version: int) -> None:
+    net = Net()
+    net.versions(11, 6)
+    net.output(CHANGED[name](net, net.image()))
+    prepared = prepare(net.ir())
+    before = as_proto(prepared).SerializeToString()
+    model = raise_opset(prepared, version)
+    assert opset(model) == version and as_proto(prepared).SerializeToString() == before
+    onnx.checker.check_model(as_proto(model), full_check=True)
+    assert_same(net.proto(), model, net.batches())
+
+
+def test_no_operator_loses_or_redefines_an_attribute_unnoticed() -> None:
+    """The converter is spared only because the tables of changes are complete."""
+
+    def defaults(schema: onnx.defs.OpSchema) -> set[tuple[str, bytes]]:
+        return {(k, a.default_value.SerializeToString()) for k, a in schema.attributes.items()}
+
+    changed = {
+        (new.name, new.since_version)
+        for new in onnx.defs.get_all_schemas_with_history()
+        if new.domain == ""
+        and upgrade._OLDEST_EDITED < new.since_version <= upgrade._NEWEST_EDITED
+        and onnx.defs.has(new.name, new.since_version - 1)
+        and defaults(onnx.defs.get_schema(new.name, new.since_version - 1)) - defaults(new)
+    }
+    moved = {(name, since) for name, (since, _) in upgrade._BECAME_INPUT.items()}
+    assert moved <= changed <= moved | set(upgrade._REDEFINED.items())
 
 
 def test_a_weight_shared_through_identity_is_one_constant() -> None:
