@@ -17,6 +17,7 @@ from quantcli import __version__
 from quantcli.api.overwrite import check_not_input
 from quantcli.config.schema import Config
 from quantcli.core.errors import ConfigError
+from quantcli.core.files import check_writable
 from quantcli.core.progress import step
 from quantcli.core.spelling import did_you_mean
 from quantcli.drift.baseline import Baseline, read_baseline
@@ -78,6 +79,8 @@ def open_job(
     if destination is not None:
         check_destination(destination, source)
         check_not_input(destination, inputs, config)
+    if config.cache:
+        check_writable(config.cache / "statistics")
     _check_output_names(config, source)
     metrics = load_metrics(gates)
     with ExitStack() as limits:

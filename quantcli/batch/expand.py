@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from quantcli.batch.job import Job, Step
-from quantcli.batch.jobs_file import JobEntry, JobsFile, checked_name
+from quantcli.batch.jobs_file import Defaults, JobEntry, JobsFile, checked_name
 from quantcli.config.base import Section, merged
 from quantcli.config.effect import KEYS_BY_COMMAND
 from quantcli.config.loader import config_in, section_in
@@ -21,7 +21,6 @@ S = TypeVar("S", bound=Section)
 
 MAX_JOBS = 10_000
 _EVERY_STEP = KEYS_BY_COMMAND["compare"] - {"gates"}
-_ABOUT_DATA = {"data", "max_samples"}
 # The last of several steps sees only its own input, against which these gates mean nothing.
 _WHOLE_JOB_GATES = {"max_size_ratio", "max_latency_ratio", "baseline", "tolerance"}
 
@@ -74,20 +73,22 @@ class _Reader:
             Step(step.command, self._config((*owner, "steps", index, "config")))
             for index, step in enumerate(given.steps or ())
         ] or [Step("calibrate", Config())]
-        if given.data is None and any(step.command == "calibrate" for step in steps):
-            raise self.error(cell.keys, "calibrate needs `data`. Add it.")
         has_data = bool(given.data or given.eval_data)
-        usable = KEYS_BY_COMMAND[steps[-1].command] - (set() if has_data else _ABOUT_DATA)
+        usable = KEYS_BY_COMMAND[steps[-1].command] - _void_keys(given)
         shared = _only(self._config(("defaults", "config")), usable)
         layers = [shared, self._config((*cell.keys, "config"))]
         if cell.variant is not None:
             layers.append(self._config(("matrix", "configs", cell.variant)))
+        planned = _resolved(steps, reduce(layered, layers), has_data)
+        if given.data is None and any(map(_surely_needs_data, planned)):
+            message = "calibrate needs `data`, unless activations are float or dynamic. Add it."
+            raise self.error(cell.keys, message)
         return Job(
             self._name(cell, given.model),
             given.model,
             given.data,
             given.eval_data,
-            _resolved(steps, reduce(layered, layers), has_data),
+            planned,
             given.timeout,
             given.keep_failed,
         )
@@ -120,6 +121,22 @@ class _Reader:
             else:
                 self._configs[keys] = config_in(self._document, written)
         return self._configs[keys]
+
+
+def _void_keys(job: Defaults) -> set[str]:
+    """Keys about data that this job has no use for, though others with its defaults may."""
+    void = {"holdout"} if job.eval_data else set()
+    if job.data is None:
+        void |= {"holdout", "cache"} | (set() if job.eval_data else {"data", "max_samples"})
+    return void
+
+
+def _surely_needs_data(step: Step) -> bool:
+    """Where the answer depends on the model's layers, it is left to the job."""
+    config = step.config
+    selective = config.quantize_op_types or config.operators or config.overrides or config.exclude
+    static = config.bits.activations != "float" and config.activation_scales == "static"
+    return step.command == "calibrate" and static and not selective
 
 
 def _look_up(data: Any, keys: Keys) -> tuple[Keys, Any]:

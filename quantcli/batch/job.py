@@ -11,6 +11,7 @@ REPORT = "report"
 REPORT_FORMATS = (".json", ".html")
 RECEIPT = "job.json"
 LOG = "log.txt"
+_TUNED = ".tuned.yaml"
 
 
 @dataclass(frozen=True)
@@ -38,7 +39,15 @@ class Job:
         earlier = enumerate(self.steps[:-1], start=1)
         return [*(f"step{number}-{step.command}" for number, step in earlier), REPORT]
 
+    def tuned_configs(self) -> dict[int, str]:
+        """Where each step that tunes, by its index, keeps its choices."""
+        stems = self.report_stems()
+        last = max(index for index, step in enumerate(self.steps) if step.command != "compare")
+        stems[last] = Path(MODEL).stem
+        tuning = (index for index, step in enumerate(self.steps) if step.config.tune.enabled)
+        return {index: stems[index] + _TUNED for index in tuning}
+
     def files(self) -> list[str]:
         """The names that the job may write, external data apart."""
         reports = (stem + suffix for stem in self.report_stems() for suffix in REPORT_FORMATS)
-        return [MODEL, RECEIPT, LOG, *reports]
+        return [MODEL, RECEIPT, LOG, *reports, *self.tuned_configs().values()]

@@ -1,6 +1,7 @@
 """The jobs file as it is written."""
 
 import re
+import unicodedata
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -14,6 +15,7 @@ Command = Literal["calibrate", "quant-embedding", "fuse"]
 
 def checked_name(name: str) -> str:
     """A job's name is also its folder's, beside the summary files."""
+    name = unicodedata.normalize("NFC", name)
     if not re.fullmatch(r"\w([\w .+-]{0,98}[\w+-])?", name):
         raise ValueError(
             f"{name[:100]!r} cannot name a folder. Use up to 100 letters, digits and `_-+. `."

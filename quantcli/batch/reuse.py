@@ -14,16 +14,11 @@ from pydantic import ValidationError
 from quantcli.batch.job import RECEIPT, Job
 from quantcli.batch.record import Outcome, Receipt
 from quantcli.core.errors import InputError
+from quantcli.core.hashes import code_hash, file_hash
 from quantcli.core.user_code import parse_reference
 from quantcli.data.fingerprint import fingerprint_source
 
 _LIBRARIES = ("onnx", "numpy", "scipy", "pillow", "tokenizers")
-
-
-def file_hash(path: Path) -> str:
-    """SHA-256 of the content."""
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def plan_hash(jobs: Sequence[Job]) -> str:
@@ -103,15 +98,12 @@ def _settings(job: Job, stand_in: Callable[[Path], Any]) -> list[Any]:
 
 @cache
 def _versions() -> list[str]:
-    # Installs from git share one version number, so quantcli's own code is hashed instead.
-    package = Path(__file__).parents[1]
-    code = sorted(p for p in package.rglob("*.*") if p.is_file() and "__pycache__" not in p.parts)
     libraries = {
         f"{name} {found.version}"
         for found in distributions()
         if (name := (found.name or "").lower()).startswith(_LIBRARIES)
     }
-    return [_hash(map(file_hash, code)), platform.python_version(), *sorted(libraries)]
+    return [code_hash(), platform.python_version(), *sorted(libraries)]
 
 
 def _hash(items: Iterable[Any]) -> str:

@@ -7,7 +7,8 @@ import quantcli
 from quantcli.api.report import Report
 from quantcli.batch.job import MODEL, REPORT_FORMATS, Job, Step
 from quantcli.batch.record import Outcome, Receipt, StepOutcome
-from quantcli.batch.reuse import external_hashes, file_hash
+from quantcli.batch.reuse import external_hashes
+from quantcli.core.hashes import file_hash
 from quantcli.core.scratch import working_folder
 from quantcli.graph.load import load
 from quantcli.graph.save import data_files_of, move
@@ -19,12 +20,16 @@ def run_steps(job: Job, folder: Path, threads: int) -> Receipt:
     """Run the steps until one fails a gate; write their reports, and the model, to `folder`."""
     external_data, data_files = _external_data(job.model)
     reports: list[Report] = []
+    files: list[Path] = []
     with working_folder(folder) as work:
         current, shown_as = job.model, {}
         for number, step in enumerate(job.steps, start=1):
             output = work / str(number) / MODEL
             shown_as[str(output)] = f"the result of step {number}"
             reports.append(_call(job, step, current, output, threads))
+            if tuned := job.tuned_configs().get(number - 1):
+                files.append(folder / tuned)
+                reports[-1] = _with_tuned_config_at(reports[-1], files[-1])
             current = output if reports[-1].written else current
             usable = reports[-1].written or step.command == "compare"
             written = usable and (reports[-1].passed or job.keep_failed)
@@ -35,7 +40,7 @@ def run_steps(job: Job, folder: Path, threads: int) -> Receipt:
             shown_as[str(current)] = str(folder / MODEL)
     stems = job.report_stems()
     by_stem = {stem: _renamed(each, shown_as) for stem, each in zip(stems, reports, strict=False)}
-    files = [folder / MODEL, *data_files_of(folder / MODEL)] if written else []
+    files += [folder / MODEL, *data_files_of(folder / MODEL)] if written else []
     for stem, report in by_stem.items():
         for suffix in REPORT_FORMATS:
             files.append(folder / (stem + suffix))
@@ -60,12 +65,20 @@ def _call(job: Job, step: Step, model: Path, output: Path, threads: int) -> Repo
         return quantcli.compare(job.model, model, measured_on, **options).report
     options["keep_failed"] = job.keep_failed
     if step.command == "calibrate":
-        assert job.data is not None
         return quantcli.calibrate(
             model, job.data, output, eval_data=job.eval_data, **options
         ).report
     command = quantcli.fuse if step.command == "fuse" else quantcli.quant_embedding
     return command(model, output, data=measured_on, **options).report
+
+
+def _with_tuned_config_at(report: Report, path: Path) -> Report:
+    """Move the config that tuning wrote out of the working folder."""
+    calibration = report.calibration
+    assert calibration and calibration.tune and calibration.tune.config_file
+    Path(calibration.tune.config_file).replace(path)
+    tune = calibration.tune.model_copy(update={"config_file": str(path)})
+    return report.model_copy(update={"calibration": calibration.model_copy(update={"tune": tune})})
 
 
 def _renamed(report: Report, shown_as: dict[str, str]) -> Report:

@@ -1,8 +1,11 @@
-"""Statistics kept between runs: one file each, in a folder for each model and data set."""
+"""Statistics kept between runs: one file each, in a folder for each model and data set.
+
+A file is a seal and then an `.npz` archive, which is not parsed unless the seal matches.
+"""
 
 import dataclasses
 import hashlib
-import zipfile
+import io
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, TypeVar
@@ -12,9 +15,11 @@ import onnx_ir as ir
 
 from quantcli.calibration.requests import RowSample
 from quantcli.core.files import open_atomic
+from quantcli.core.hashes import code_hash
 from quantcli.graph import storage
 
 FORMAT_VERSION = 1
+_SEAL_BYTES = 32
 S = TypeVar("S")
 
 
@@ -22,23 +27,25 @@ class Cache:
     """`identity` is the data and the runtime; a `scope` is the model and how it is observed."""
 
     def __init__(self, folder: Path, identity: Iterable[str]) -> None:
-        self._folder, self._identity = folder, repr((FORMAT_VERSION, *identity))
+        self._folder, self._identity = folder, repr((FORMAT_VERSION, code_hash(), *identity))
         self.hits = self.misses = self.rejected = 0
 
     def read(self, scope: str, key: str, kind: type[S]) -> S | None:
         """The stored statistic, unless it is missing, damaged or made for something else."""
         path = self._path(scope, key)
-        if not path.exists():
+        try:
+            content = path.read_bytes()
+        except FileNotFoundError:
             self.misses += 1
             return None
-        try:
-            with path.open("rb") as file, np.load(file, allow_pickle=False) as archive:
-                arrays = dict(archive)
-            if arrays.pop("seal").item() != _seal(path, arrays):
-                raise ValueError("the seal does not match")
-        except (OSError, ValueError, KeyError, EOFError, RuntimeError, TypeError, zipfile.error):
+        except OSError:
+            content = b""
+        payload = memoryview(content)[_SEAL_BYTES:]
+        if content[:_SEAL_BYTES] != _seal(path, payload):
             self.rejected += 1
             return None
+        with np.load(io.BytesIO(payload), allow_pickle=False) as archive:
+            arrays = dict(archive)
         self.hits += 1
         statistic = kind()
         if isinstance(statistic, RowSample):
@@ -48,20 +55,22 @@ class Cache:
 
     def write(self, scope: str, key: str, statistic: Any) -> None:
         if isinstance(statistic, RowSample):
-            arrays = {"rows": statistic.read()}
+            arrays: dict[str, Any] = {"rows": statistic.read()}
         else:
             arrays = {name: np.asarray(x) for name, x in dataclasses.asdict(statistic).items()}
-        path = self._path(scope, key)
-        sealed: dict[str, Any] = {"seal": _seal(path, arrays), **arrays}
+        path, payload = self._path(scope, key), io.BytesIO()
+        np.savez(payload, **arrays)
         with open_atomic(path) as file:
-            np.savez(file, **sealed)
+            file.write(_seal(path, payload.getbuffer()))
+            file.write(payload.getbuffer())
 
     def summary(self) -> str:
         rebuilt = f", {self.rejected} stale or damaged and rebuilt" if self.rejected else ""
         return f"{self.hits} statistics reused, {self.misses} collected{rebuilt}"
 
     def _path(self, scope: str, key: str) -> Path:
-        return self._folder / _digest(self._identity + scope) / f"{_digest(key)}.npz"
+        # Not .npz, or a cache inside a data folder would be taken for samples.
+        return self._folder / _digest(self._identity + scope) / f"{_digest(key)}.statistic"
 
 
 def model_digest(model: ir.Model) -> str:
@@ -85,12 +94,11 @@ def model_digest(model: ir.Model) -> str:
     return digest.hexdigest()
 
 
-def _seal(path: Path, arrays: dict[str, Any]) -> str:
+def _seal(path: Path, payload: memoryview) -> bytes:
     """The last two parts of `path` are hashes of all that its content was made from."""
     seal = hashlib.sha256(repr(path.parts[-2:]).encode())
-    for name, x in sorted(arrays.items()):
-        seal.update(f"{name} {x.dtype} {x.shape}".encode() + x.tobytes())
-    return seal.hexdigest()
+    seal.update(payload)
+    return seal.digest()
 
 
 def _digest(text: str) -> str:

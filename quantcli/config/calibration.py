@@ -70,6 +70,7 @@ class Methods(Section):
     rounding: bool | None = None
     bias_correction: bool | None = None
     outliers: bool | None = None
+    float_stem: bool | None = None
 
 
 class Tune(Section):

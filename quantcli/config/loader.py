@@ -61,8 +61,10 @@ def section_in(document: Document, section: type[S]) -> S:
 
 
 def dump_config(config: Config) -> str:
-    """The keys that are set, as YAML that loads back equal."""
-    return to_yaml({"version": config.version} | _as_written(config, exclude_unset=True))
+    """The keys that are set, as YAML that means the same in whichever folder it is saved."""
+    # Paths from flags are relative to the current folder, and in a file they would not be.
+    anchored = config_from(_as_written(config, exclude_unset=True), Origin(), Path.cwd())
+    return to_yaml({"version": config.version} | _as_written(anchored, exclude_unset=True))
 
 
 def config_as_json(config: Config) -> dict[str, Any]:

@@ -115,6 +115,8 @@ def _explain(path: Path, error: yaml.MarkedYAMLError) -> str:
     problem = ", ".join(filter(None, (error.context, error.problem)))
     if "'\\t'" in problem:
         remedy = "Use spaces, not tabs."
+    elif "'`'" in problem:
+        remedy = "Remove the backticks, such as the ``` of a code block."
     elif "alias" in problem:
         remedy = 'Quote a pattern that starts with a star: "*/head".'
     elif "escape" in problem:

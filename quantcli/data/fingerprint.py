@@ -7,6 +7,7 @@ from pathlib import Path
 
 from quantcli.config.data import Data
 from quantcli.core.errors import DataError
+from quantcli.core.hashes import file_hash
 from quantcli.core.samples import Batch
 from quantcli.core.user_code import parse_reference
 from quantcli.data.listing import files_under
@@ -29,10 +30,7 @@ def fingerprint_source(source: str | os.PathLike[str], settings: Data) -> str | 
     digest = hashlib.sha256()
     for name, path in named:
         try:
-            with path.open("rb") as file:
-                digest.update(
-                    os.fsencode(name) + b"\0" + hashlib.file_digest(file, "sha256").digest()
-                )
+            digest.update(os.fsencode(name) + b"\0" + file_hash(path).encode())
         except OSError as error:
             raise DataError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
     return digest.hexdigest()

@@ -4,7 +4,6 @@ External data is named after its content. It can therefore move in beside an ear
 without harming it, and the rename of the model file switches from one whole output to the other.
 """
 
-import hashlib
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
@@ -16,6 +15,7 @@ import onnx_ir as ir
 
 from quantcli.core import files
 from quantcli.core.errors import QuantcliError
+from quantcli.core.hashes import file_hash
 from quantcli.core.scratch import locked, working_folder
 from quantcli.graph import storage, wire
 from quantcli.graph.load import Source
@@ -148,8 +148,7 @@ def _move_weights_out(model: ir.Model, path: Path) -> Path:
                 placed.append((value, tensor, offset))
             elif isinstance(tensor, storage.StoredTensor):
                 value.const_value = storage.in_memory(tensor)
-    with partial.open("rb") as written:
-        digest = hashlib.file_digest(written, "sha256").hexdigest()[:_DIGEST_LETTERS]
+    digest = file_hash(partial)[:_DIGEST_LETTERS]
     data_file = partial.replace(path.with_name(f"{path.name}.{digest}.data"))
     for value, tensor, offset in placed:
         shape = ir.Shape(tensor.shape.numpy())

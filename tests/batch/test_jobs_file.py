@@ -65,6 +65,24 @@ def test_a_jobs_config_is_its_last_steps_and_its_gates_judge_the_whole(read):
     assert (whole.gates.min_sqnr_db, whole.gates.max_size_ratio) == (20, 0.3)
 
 
+def test_defaults_about_data_pass_over_jobs_that_have_no_use_for_them(read):
+    jobs = read("""
+        defaults: {model: m.onnx, config: {holdout: 0.3, cache: kept, max_samples: 9}}
+        jobs:
+          - {name: held-out, data: d}
+          - {name: given, data: d, eval_data: e}
+          - {name: weights, config: {bits: {activations: float}}}
+          - {name: dynamic, config: {activation_scales: dynamic}}
+    """)
+    keys = [job.steps[0].config.model_fields_set & {"holdout", "cache"} for job in jobs]
+    assert keys == [{"holdout", "cache"}, {"cache"}, set(), set()]
+
+
+def test_a_name_as_macos_stores_it(read):
+    (job,) = read("jobs: {model: cafe\N{COMBINING ACUTE ACCENT}.onnx, data: d}")
+    assert job.name == "caf\N{LATIN SMALL LETTER E WITH ACUTE}"
+
+
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_a_file_as_people_save_it_reads_the_same(read, encoding):
     untidy = MATRIX.replace("\n", "\r\n").replace("config:", "Config:").replace("fuse", "FUSE")
@@ -90,6 +108,7 @@ def test_a_file_as_people_save_it_reads_the_same(read, encoding):
         ("  data: calib\n", "", r"jobs.yaml:6: .*needs `data`"),
         ("defaults:", "version: 2\ndefaults:", r"jobs.yaml:1: version"),
         (MATRIX[MATRIX.index("matrix") : MATRIX.index("jobs")], "", r"jobs.yaml:4: .*any job"),
+        (MATRIX, f"```yaml\n{MATRIX}```", r"jobs.yaml:1: .*code block"),
         (MATRIX, "", "has no jobs"),
     ],
     ids=lambda text: text[:20],
