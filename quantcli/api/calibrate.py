@@ -65,7 +65,8 @@ def calibrate(
         batches = samples.evaluation or _made_up(job)
         fused = float_model(job, samples.fitting or batches)
         engine, recipe, record = _choose(job, fused.model, samples)
-        solution = engine.solve(engine.plan(recipe), recipe.methods)
+        solution = engine.solve(recipe)
+        suitability.check_not_empty(solution.plan, engine.tables, job.source.path)
         layers, activations = summarise(solution)
         left = solution.plan.left_in_float
         record = record.model_copy(
@@ -117,13 +118,11 @@ def _choose(
     config, tables = tuning.raise_tables(model, observing, goal) if goal else (config, ())
     engine = Engine(model, config, observing)
     _check_plan(job, engine, samples)
-    forced, optional = methods.requested(config)
-    plan = engine.plan(Recipe(config, forced | optional))
-    suitability.check_not_empty(plan, engine.tables, job.source.path)
+    _, optional = methods.requested(config)
     # With too few samples to set any aside, a check on the fitted ones still catches real harm.
     judged = samples.steering or samples.fitting[:_FEW_BATCHES]
     steering = _steering(job, judged) if judged and (optional or goal) else None
-    chosen, gains = methods.choose(engine, plan, config, steering)
+    chosen, gains = methods.choose(engine, config, steering)
     recipe, tuned = Recipe(config, chosen), None
     if goal and steering and job.output:
         recipe, tuned = Search(engine, recipe, goal, steering).run()

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from quantcli.api.job import Job
+from quantcli.calibration.emit import PER_CHANNEL_OPSET
 from quantcli.calibration.suitability import check_float
 from quantcli.config.matching import check_patterns
 from quantcli.core.progress import step
@@ -16,6 +17,7 @@ from quantcli.fusion import driver
 from quantcli.fusion.check import verified
 from quantcli.fusion.record import Check, FusionRecord
 from quantcli.fusion.standard import to_standard
+from quantcli.graph.opset import raise_opset
 from quantcli.graph.prepare import prepare
 
 
@@ -34,7 +36,7 @@ def float_model(job: Job, batches: Sequence[Batch]) -> FloatModel:
     with step("Preparing the model"):
         prepared = prepare(job.source.model, fold=False)
         check_float(prepared, job.source.path)
-        prepared = to_standard(prepared)
+        prepared = raise_opset(to_standard(prepared), PER_CHANNEL_OPSET)
     if batches:
         settings = job.config.fusion
         fused, record = verified(job.source.model, prepared, settings, batches[:1], job.runtime)

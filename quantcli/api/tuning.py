@@ -13,12 +13,11 @@ from quantcli.calibration.engine import Recipe
 from quantcli.calibration.methods import ORDER
 from quantcli.calibration.record import RankRecord
 from quantcli.calibration.search import FLOAT, Goal, raised
-from quantcli.calibration.steering import Steering, score
+from quantcli.calibration.steering import Steering
 from quantcli.calibration.tables import with_compressed_tables
 from quantcli.config.calibration import Methods
 from quantcli.config.loader import dump_config
 from quantcli.config.schema import Config
-from quantcli.core.arithmetic import MAX_SQNR_DB
 from quantcli.core.files import write_atomic
 from quantcli.core.samples import Batch
 from quantcli.data.split import count_samples, joined, split
@@ -54,7 +53,7 @@ def raise_tables(
         if goal.slack(drift) >= 0:
             break
         worst = min(record.tables, key=lambda table: table.sqnr_db)
-        effect = max(score(drift) or worst.sqnr_db, -MAX_SQNR_DB)
+        effect = goal.samples.score(compressed)
         ranks.append(RankRecord(name=worst.name, sqnr_db=effect, raised_to=FLOAT))
         config = raised(config, {worst.name: FLOAT})
     return config, tuple(ranks)

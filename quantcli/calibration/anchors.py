@@ -13,37 +13,44 @@ from quantcli.calibration.transform import Transform
 from quantcli.core.arithmetic import Grid
 from quantcli.core.samples import Array
 
-# A peak is this share of a channel's values, within this part of one step of the grid.
-PEAK_SHARE, PEAK_WIDTH = 1 / 8, 1 / 2
-_FEWEST_VALUES = 32
+# A row counts as flat if this share of all rows agree with it, to this part of their spread.
+_FLAT_SHARE, _FLAT_WIDTH = 1 / 24, 1e-3
+_FEWEST_ROWS = 48
 # Scales may only grow, or they would clip; and by no more than this, or they would waste codes.
 MOST_GROWTH = 1.5
 # A site that needs no other transform gets one if this share of its channels has a peak to move.
 _WORTH_A_NODE = 0.1
 
 
+def flat_row(rows: Array) -> Array | None:
+    """The row that flat areas repeat, if there is one."""
+    if len(rows) < _FEWEST_ROWS:
+        return None
+    some = rows[:, :: max(1, rows.shape[1] // 256)]
+    spread = some.std(0)
+    weights = np.random.default_rng(0).normal(size=len(spread)) / np.where(spread, spread, np.inf)
+    marks = some @ weights  # equal rows get equal marks, and others hardly ever
+    order, run = np.argsort(marks), max(int(len(rows) * _FLAT_SHARE), 4)
+    widths = marks[order[run:]] - marks[order[:-run]]
+    start = int(widths.argmin())
+    if not widths[start] < _FLAT_WIDTH * marks.std():
+        return None
+    return np.array(rows[order[start + run // 2]])
+
+
 def anchored(equalised: Equalised, grid: Grid) -> Transform | None:
     """The site's final transform, if it needs one."""
-    transform, sample = equalised.transform, equalised.statistics.sample
-    moved = np.zeros(len(transform.scale), bool)
-    if equalised.alone and len(sample) >= _FEWEST_VALUES:
-        transform, moved = _moved(transform, *_peaks(sample), grid)
+    transform, moved = equalised.transform, np.zeros(1, bool)
+    if equalised.alone and (flat := flat_row(equalised.statistics.sample)) is not None:
+        transform, moved = _moved(transform, flat, grid)
     return transform if equalised.span is not None or moved.mean() >= _WORTH_A_NODE else None
 
 
-def _peaks(sample: Array) -> tuple[Array, Array]:
-    """The middle and the width of each channel's densest run of values."""
-    ordered, run = np.sort(sample, axis=0), int(len(sample) * PEAK_SHARE)
-    widths = ordered[run:] - ordered[:-run]
-    start, channels = widths.argmin(0), np.arange(sample.shape[1])
-    return ordered[start + run // 2, channels], widths[start, channels]
-
-
-def _moved(transform: Transform, peak: Array, width: Array, grid: Grid) -> tuple[Transform, Array]:
+def _moved(transform: Transform, peak: Array, grid: Grid) -> tuple[Transform, Array]:
     step = transform.scale * np.float32(grid.scale)
     steps = (peak - (0 if transform.shift is None else transform.shift)) / step
     inside = (steps * grid.scale > grid.low) & (steps * grid.scale < grid.high)
-    moved = inside & (width < PEAK_WIDTH * step) & (transform.gain > 0)
+    moved = inside & (transform.gain > 0)
     if transform.shift is not None:
         offset = np.where(moved, (steps - np.rint(steps)) * step, 0)
         return replace(transform, shift=transform.shift + offset), moved

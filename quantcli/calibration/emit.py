@@ -10,7 +10,7 @@ from quantcli.calibration.solve import Solution
 from quantcli.graph import edit
 from quantcli.graph.opset import raise_opset
 
-_PER_CHANNEL_OPSET, _OTHER_WIDTHS_OPSET = 13, 21
+PER_CHANNEL_OPSET, _OTHER_WIDTHS_OPSET = 13, 21
 # The runtime moves a DequantizeLinear down through these.
 _TRANSPARENT = ("MaxPool", "Reshape", "Transpose", "Squeeze", "Unsqueeze", "Slice", "Identity")
 
@@ -19,7 +19,7 @@ def required_opset(plan: Plan) -> int:
     """The oldest opset that can express `plan`."""
     widths = {site.scheme.bits for site in plan.sites} | {x.weights.type.bits for x in plan.layers}
     blocks = any(planned.weights.block_size for planned in plan.layers)
-    return _OTHER_WIDTHS_OPSET if blocks or widths - {8} else _PER_CHANNEL_OPSET
+    return _OTHER_WIDTHS_OPSET if blocks or widths - {8} else PER_CHANNEL_OPSET
 
 
 def emit(model: ir.Model, solution: Solution) -> ir.Model:
@@ -38,6 +38,9 @@ def emit(model: ir.Model, solution: Solution) -> ir.Model:
         elif name in operators:
             for index, site in operators[name].inputs.items():
                 node.replace_input_with(index, activations.read(site, node))
+    for planned in plan.layers:
+        if planned.input is not None and planned.input.scheme.bits < 8:
+            _keep_in_float(editor, nodes[planned.layer.name])  # or it fuses, and then fails to load
     activations.restore_for_float_readers()
     for name, node in nodes.items():
         if name not in planned_layers and edit.is_op(node, "Conv", "ConvTranspose", "Gemm"):

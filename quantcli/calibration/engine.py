@@ -1,10 +1,11 @@
 """One float model and its statistics, from which any number of quantized models can be made."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import onnx_ir as ir
 
-from quantcli.calibration import float16
+from quantcli.calibration import float16, stem
 from quantcli.calibration.batch_norm import lower_batch_norms
 from quantcli.calibration.collect import Collector, Observing
 from quantcli.calibration.emit import emit
@@ -36,9 +37,9 @@ class Engine:
         plain = config.model_copy(update={"overrides": (), "exclude": ()})
         lower_batch_norms(self.model, plain)
         self._decoders = frozenset(node.name or "" for node in decoder_nodes(self.model))
-        usual = self.draft(plain)
-        tensors = [site.tensor for site in usual.sites]
-        tensors += [planned.layer.input.name or "" for planned in usual.layers]
+        self._usual = self.draft(plain)
+        tensors = [site.tensor for site in self._usual.sites]
+        tensors += [planned.layer.input.name or "" for planned in self._usual.layers]
         self.collector = Collector(self.model, observing, tensors)
         self._solver = Solver(self.collector, config.seed)
 
@@ -46,18 +47,21 @@ class Engine:
         """The plan, as far as it can be known without data."""
         return make_plan(self.model, config, self._decoders)
 
-    def plan(self, recipe: Recipe, skip: frozenset[str] = frozenset()) -> Plan:
-        """The plan without the nodes in `skip` and those that the statistics rule out."""
-        refused: dict[str, str] = {}
+    @cached_property
+    def stem(self) -> list[str]:
+        """The layers that the method `float_stem` leaves in float."""
+        self.collector.gather(requests(self._usual, frozenset()))
+        return stem.stem_of(self._usual, self.collector)
+
+    def solve(self, recipe: Recipe, skip: frozenset[str] = frozenset()) -> Solution:
+        """Plan without the nodes in `skip` and those that the statistics rule out, and solve."""
+        refused = dict.fromkeys(self.stem if "float_stem" in recipe.methods else (), stem.REASON)
         while True:
             plan = make_plan(self.model, recipe.config, self._decoders | skip, refused)
             self.collector.gather(requests(plan, recipe.methods))
             if not (more := vetoes(plan, self.collector)):
-                return plan
+                return self._solver.solve(plan, recipe.methods)
             refused |= more
-
-    def solve(self, plan: Plan, methods: Methods) -> Solution:
-        return self._solver.solve(plan, methods)
 
     def emit(self, solution: Solution) -> ir.Model:
         model = emit(self.model, solution)

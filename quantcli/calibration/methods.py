@@ -1,20 +1,22 @@
 """Choosing the accuracy methods: each is tried on the model's output, and kept if it helps."""
 
-import math
 from collections.abc import Callable
 from functools import cache
 
-from quantcli.calibration.engine import Engine
-from quantcli.calibration.plan import Plan
+from quantcli.calibration.engine import Engine, Recipe
 from quantcli.calibration.record import MethodRecord
-from quantcli.calibration.solve import Methods
-from quantcli.calibration.steering import Steering, score
+from quantcli.calibration.solve import Methods, Solution
+from quantcli.calibration.steering import Steering
 from quantcli.config.schema import Config
+from quantcli.core.targets import TARGETS
 
 # Each builds on those before it.
-ORDER = ("equalisation", "outliers", "rounding", "bias_correction")
+ORDER = ("equalisation", "outliers", "rounding", "bias_correction", "float_stem")
+_STEM = frozenset({"float_stem"})
 # A few samples cannot tell smaller losses from chance, and the methods help more often than not.
 _CHANCE_DB = 0.5
+# Float layers may be slower, so they are only for a model that needs them, and for a clear gain.
+_STEM_BELOW_DB, _STEM_GAIN_DB = 30.0, 1.5
 
 
 def requested(config: Config) -> tuple[Methods, Methods]:
@@ -25,31 +27,37 @@ def requested(config: Config) -> tuple[Methods, Methods]:
 
 
 def choose(
-    engine: Engine, plan: Plan, config: Config, steering: Steering | None
+    engine: Engine, config: Config, steering: Steering | None
 ) -> tuple[Methods, tuple[MethodRecord, ...]]:
     """The best set of methods, which on `steering` is never worse than none."""
     forced, optional = requested(config)
-    if steering is None or not optional:
-        applied = engine.solve(plan, forced).methods
-        return forced, tuple(_unchecked(name, applied) for name in ORDER if name in forced)
+    scores: dict[Methods, float] = {}
 
     @cache
-    def measured(methods: Methods) -> float:
-        found = score(steering.drift(engine.emit(engine.solve(plan, methods))))
-        return 0.0 if found is None else found
+    def solved(methods: Methods) -> Solution:
+        return engine.solve(Recipe(config, methods))
 
-    @cache
+    def applied(methods: Methods) -> Methods:
+        stem = methods & _STEM
+        return solved(methods).methods | (stem if stem and engine.stem else frozenset())
+
     def quality(methods: Methods) -> float:
-        return measured(engine.solve(plan, methods).methods)
+        assert steering is not None
+        if (key := applied(methods)) not in scores:
+            scores[key] = steering.score(engine.emit(solved(methods)))
+        return scores[key]
 
-    applicable = engine.solve(plan, forced | optional).methods
-    candidates = [name for name in ORDER if name in optional & applicable]
-    chosen, gains = _climb(forced, candidates, quality)
+    optional = optional if steering else frozenset()
+    applicable = applied(forced | (optional - _STEM))
+    chosen, gains = _climb(forced, [x for x in ORDER if x in optional & applicable], quality)
+    may_float = optional >= _STEM and TARGETS[config.target].mixes_float and engine.stem
+    if may_float and quality(chosen) < _STEM_BELOW_DB:
+        gains["float_stem"] = gain = quality(chosen | _STEM) - quality(chosen)
+        chosen |= _STEM if gain >= _STEM_GAIN_DB else frozenset()
     records = [_unchecked(name, applicable) for name in ORDER if name in forced]
     for name, gain in gains.items():
-        note = "" if name in chosen else "it did not help on the samples set aside"
-        known = gain if math.isfinite(gain) else None
-        records.append(MethodRecord(name=name, kept=name in chosen, gain_db=known, note=note))
+        note = "" if name in chosen else "it did not help enough on the samples set aside"
+        records.append(MethodRecord(name=name, kept=name in chosen, gain_db=gain, note=note))
     return chosen, tuple(records)
 
 
@@ -68,9 +76,9 @@ def _climb(
         gains[name] = quality(chosen | {name}) - quality(chosen)
         chosen |= {name}
     for name in reversed(candidates):
-        if not gains[name] >= -_CHANCE_DB:
+        if gains[name] < -_CHANCE_DB:
             gains[name] = quality(chosen) - quality(chosen - {name})
-            if not gains[name] >= -_CHANCE_DB:
+            if gains[name] < -_CHANCE_DB:
                 chosen -= {name}
     if "equalisation" not in chosen:
         chosen -= {"outliers"} - base

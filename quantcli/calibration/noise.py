@@ -16,7 +16,7 @@ from quantcli.core.statistics import ChannelStatistics
 # How far the grid may reach beyond the extremes that were seen.
 MARGINS = np.array([1.0, 1.1, 1.2, 1.35, 1.5, 1.75, 2.0])
 # Only a channel's one largest excess is known, and clipping does more harm than rounding.
-CLIPPING_WEIGHT = 16.0
+CLIPPING_WEIGHT = 4.0
 # Error-compensated rounding leaves about this much of the weights' rounding noise.
 ROUNDING_RESIDUE = 0.4
 _COLUMNS = 64

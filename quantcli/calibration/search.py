@@ -6,12 +6,11 @@ from dataclasses import dataclass, replace
 
 from quantcli.calibration.engine import Engine, Recipe
 from quantcli.calibration.record import RankRecord, TuneRecord
-from quantcli.calibration.steering import Steering, score
+from quantcli.calibration.steering import Steering
 from quantcli.calibration.summary import summarise
 from quantcli.config.calibration import Override
 from quantcli.config.matching import exact
 from quantcli.config.schema import Config
-from quantcli.core.arithmetic import MAX_SQNR_DB
 from quantcli.core.progress import step, track
 from quantcli.core.targets import TARGETS
 from quantcli.drift.gates import judge_drift
@@ -105,7 +104,7 @@ class Search:
 
     def _holds(self, levels: Levels) -> bool:
         engine, goal, recipe = self._engine, self._goal, self._with(levels)
-        model = engine.emit(engine.solve(engine.plan(recipe), recipe.methods))
+        model = engine.emit(engine.solve(recipe))
         slack = goal.slack(goal.samples.drift(model, goal.metrics, goal.config.seed))
         self._tried.append((slack, levels))
         return slack >= 0
@@ -123,16 +122,15 @@ class Search:
         Layers that there is no time to measure follow, with the SQNR of their own output.
         """
         engine, recipe = self._engine, self._recipe
-        layers, _ = summarise(engine.solve(engine.plan(recipe), recipe.methods))
+        layers, _ = summarise(engine.solve(recipe))
         own = {layer.name: layer.sqnr_db for layer in sorted(layers, key=lambda x: x.sqnr_db)}
         now, measured = time.monotonic(), {}
         until = now + _RANKING_SHARE_OF_TIME * (self._goal.deadline - now)
         for name in track(own, "Ranking layers"):
             if time.monotonic() > until:
                 break
-            plan = engine.plan(recipe, skip=frozenset(own) - {name})
-            found = score(self._ranking.drift(engine.emit(engine.solve(plan, recipe.methods))))
-            measured[name] = own[name] if found is None else max(found, -MAX_SQNR_DB)
+            alone = engine.solve(recipe, skip=frozenset(own) - {name})
+            measured[name] = self._ranking.score(engine.emit(alone))
         rest = {name: db for name, db in own.items() if name not in measured}
         return dict(sorted(measured.items(), key=lambda item: item[1])) | rest
 
@@ -158,7 +156,7 @@ class Search:
             without = {other: level for other, level in levels.items() if other != name}
             if without and not self._out_of_time() and self._holds(without):
                 levels = without
-        plan = self._engine.plan(self._recipe)
+        plan = self._engine.solve(self._recipe).plan
         sizes = {x.layer.name: x.layer.size for x in plan.layers if x.input or x.dynamic}
         for name in sorted(sizes.keys() & levels.keys(), key=lambda name: (-sizes[name], name)):
             narrower = {**levels, name: _ACTIVATIONS}

@@ -8,8 +8,10 @@ import numpy as np
 import onnx_ir as ir
 
 from quantcli.calibration import equalisation, operands, rounding
+from quantcli.calibration.anchors import flat_row
 from quantcli.calibration.collect import Collector
 from quantcli.calibration.grids import Grids, SolvedSite
+from quantcli.calibration.layers import Layer
 from quantcli.calibration.plan import LayerPlan, Plan, Site
 from quantcli.calibration.requests import Request, Rows, Values
 from quantcli.calibration.transform import Transform
@@ -73,7 +75,7 @@ class Solver:
         self._feedback: tuple[Hashable, rounding.Feedback] | None = None
 
     def solve(self, plan: Plan, methods: Methods) -> Solution:
-        self._collector.gather(requests(plan, methods))
+        """The collector must have gathered the `requests`."""
         equalised = {}
         if "equalisation" in methods:
             equalised = self._equaliser.equalise(plan, "outliers" in methods)
@@ -119,10 +121,7 @@ class Solver:
         else:
             codes = rounding.round_to_nearest(matrix, grid)
         if usable:
-            # The mean error of rounding the activations is left out: it lies in a few common
-            # values, and spreading it over all the others does harm.
-            mean = operands.transformed_rows(layer, mean, before)
-            lost = (mean @ matrix - mean @ grid.decode(codes)).reshape(-1)
+            lost = _lost(layer, rows, mean, matrix, grid.decode(codes), entry)
         outliers = None
         if before is not None and len(before.outliers):
             outliers = operands.outlier_matrix(layer, before, after)
@@ -161,6 +160,21 @@ def _weight_grid(
     if planned.integer_bias and bias is not None and entry is not None:
         least = np.abs(bias).reshape(len(matrix), -1) / (entry.grid.scale * _BIAS_LIMIT)
     return rounding.choose_grid(matrix, planned.weights, planned.layer.partners(), least)
+
+
+def _lost(
+    layer: Layer, rows: Array, mean: Array, matrix: Array, decoded: Array, entry: SolvedSite | None
+) -> Array:
+    """What to add to the bias, so that the layer is exact on flat areas or else on average.
+
+    The average leaves out the rounding of activations, which has no mean outside flat areas.
+    """
+    flat = flat_row(rows) if entry else None
+    exact = operands.transformed_rows(
+        layer, mean if flat is None else flat[None], entry.transform if entry else None
+    )
+    seen = exact if entry is None or flat is None else entry.grid.snap(exact)
+    return np.asarray(exact @ matrix - seen @ decoded).reshape(-1)
 
 
 def _weight_sqnr_db(matrix: Array, codes: Array, grid: rounding.WeightGrid) -> float:

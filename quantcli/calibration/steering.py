@@ -1,18 +1,23 @@
 """Judging trial models by their outputs, on samples that are set aside for making choices."""
 
-import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
+import numpy as np
 import onnx_ir as ir
 
-from quantcli.core.samples import Batch
+from quantcli.core.arithmetic import MAX_SQNR_DB
+from quantcli.core.progress import track
+from quantcli.core.samples import Array, Batch
 from quantcli.drift.compare import compare
-from quantcli.drift.gates import outputs_for
 from quantcli.drift.metric import Metric
-from quantcli.drift.outputs import Outputs
+from quantcli.drift.outputs import Outputs, run_outputs
 from quantcli.drift.record import DriftRecord
 from quantcli.graph.session import Runtime, Session
+
+# One exact batch must not outweigh the rest.
+_LEAST_NOISE = 1e-8
+_MASK_FROM = 1e30
 
 
 @dataclass(frozen=True)
@@ -23,18 +28,45 @@ class Steering:
     reference: Iterable[Outputs]
     runtime: Runtime
 
-    def drift(
-        self, model: ir.Model, metrics: Sequence[Metric] = (), seed: int | None = None
-    ) -> DriftRecord:
-        """With a `seed`, the measures come with confidence intervals."""
+    def drift(self, model: ir.Model, metrics: Sequence[Metric], seed: int) -> DriftRecord:
+        """Everything that gates are judged on."""
         session = Session(model, self.runtime)
         return compare(self.reference, session, self.batches, metrics=metrics, seed=seed)
 
+    def score(self, model: ir.Model) -> float:
+        """One SQNR for all outputs, in which the worst weighs most.
 
-def score(drift: DriftRecord) -> float | None:
-    """One SQNR for all outputs, in which the worst weighs most; None if none can be measured."""
-    if any(output.broken for output in drift.outputs):
-        return -math.inf
-    found = (output.worst_sqnr_db for output in outputs_for("sqnr_db", drift.outputs))
-    noises = [10 ** (-db / 10) for db in found if db is not None]
-    return -10 * math.log10(sum(noises) / len(noises)) if noises else None
+        Pooled over a few samples, an SQNR is mostly the luck of the worst one. So it is averaged
+        with the mean of the batches' own SQNRs.
+        """
+        found = run_outputs(Session(model, self.runtime), track(self.batches, "Trying a choice"))
+        powers = np.array(
+            [
+                [_powers(array, got[name]) for name, array in want.items()]
+                for want, got in zip(self.reference, found, strict=True)
+            ]
+        )
+        with np.errstate(all="ignore"):
+            score = (_decibels(powers.sum(0)) + np.mean([_decibels(x) for x in powers])) / 2
+        return float(score) if np.isfinite(score) else -MAX_SQNR_DB
+
+
+def _powers(want: Array, got: Array) -> tuple[float, float]:
+    """Signal and noise. For ids and text, they are the number of values and of changed ones."""
+    if want.shape != got.shape:  # such as another number of detections
+        return 1.0, 1.0
+    if want.dtype.kind != "f":
+        return want.size, float(np.count_nonzero(want != got))
+    want, got = (x.astype(np.float32, copy=False).reshape(-1) for x in (want, got))
+    if not (usual := np.abs(want) < _MASK_FROM).all():
+        want, got = want[usual], got[usual]
+    with np.errstate(all="ignore"):
+        error = got - want
+        return float(want @ want), float(error @ error)
+
+
+def _decibels(powers: Array) -> float:
+    """`powers` is [outputs, 2]."""
+    signal, noise = powers.T
+    ratios = noise / np.where(signal > 0, signal, np.maximum(noise, 1))
+    return float(-10 * np.log10(ratios.mean() + _LEAST_NOISE))

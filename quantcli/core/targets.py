@@ -18,6 +18,8 @@ class Target:
     integer_layers: frozenset[str]
     # It can read 16-bit weights.
     wide_weights: bool = True
+    # Float layers among integer ones cost it little.
+    mixes_float: bool = True
 
 
 _ORT_LAYERS = frozenset({"Conv", "Gemm", "MatMul"})
@@ -25,5 +27,13 @@ _ORT_LAYERS = frozenset({"Conv", "Gemm", "MatMul"})
 TARGETS = {
     "ort-cpu": Target("uint8", False, 128, True, _ORT_LAYERS),
     "ort-vnni": Target("uint8", False, None, True, _ORT_LAYERS),
-    "symmetric": Target("int8", True, None, False, _ORT_LAYERS | {"ConvTranspose"}, False),
+    "symmetric": Target(
+        "int8",
+        True,
+        None,
+        False,
+        _ORT_LAYERS | {"ConvTranspose"},
+        wide_weights=False,
+        mixes_float=False,
+    ),
 }

@@ -1,0 +1,34 @@
+"""The first convolutions, which hold almost no weights and whose noise all others amplify."""
+
+import math
+
+from quantcli.calibration.collect import Collector
+from quantcli.calibration.plan import LayerPlan, Plan
+from quantcli.calibration.requests import Values
+
+REASON = "it is in the float stem, where quantizing costs most accuracy and saves least"
+_MOST_WEIGHTS, _MOST_WORK = 0.02, 0.15
+
+
+def stem_of(plan: Plan, collector: Collector) -> list[str]:
+    """The leading Convs that together hold few of the weights and do little of the work."""
+    work = [_products(planned, collector) for planned in plan.layers]
+    spare_work = _MOST_WORK * sum(work)
+    spare_weights = _MOST_WEIGHTS * sum(planned.layer.size for planned in plan.layers)
+    stem = []
+    for planned, products in zip(plan.layers, work, strict=True):
+        spare_work, spare_weights = spare_work - products, spare_weights - planned.layer.size
+        if planned.layer.op_type != "Conv" or not products or min(spare_work, spare_weights) < 0:
+            break
+        stem.append(planned.layer.name)
+    return stem
+
+
+def _products(planned: LayerPlan, collector: Collector) -> float:
+    """About how many multiplications the layer did on the calibration data."""
+    layer = planned.layer
+    if planned.input is None or not layer.is_plain:
+        return 0.0
+    channels = layer.size * layer.groups / layer.taps / layer.shape[layer.output_axis]
+    strides = math.prod(layer.window.strides) if layer.window else 1
+    return collector[Values.of(planned.input)].size / channels / strides * layer.size
