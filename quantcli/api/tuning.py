@@ -53,7 +53,7 @@ def raise_tables(
         if goal.slack(drift) >= 0:
             break
         worst = min(record.tables, key=lambda table: table.sqnr_db)
-        effect = goal.samples.score(compressed)
+        effect = goal.samples.score(compressed).db
         ranks.append(RankRecord(name=worst.name, sqnr_db=effect, raised_to=FLOAT))
         config = raised(config, {worst.name: FLOAT})
     return config, tuple(ranks)

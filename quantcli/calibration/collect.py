@@ -11,6 +11,7 @@ import onnx_ir as ir
 
 from quantcli.calibration.cache import Cache, model_digest
 from quantcli.calibration.requests import Position, Request
+from quantcli.core.ahead import ahead
 from quantcli.core.progress import track
 from quantcli.core.samples import Batch
 from quantcli.graph.session import Runtime, Session
@@ -75,8 +76,10 @@ class Collector:
         model, outputs = tapped(self._model, dict.fromkeys((*self._usual_tensors, *by_tensor)))
         session = Session(model, self._runtime)
         names = [outputs[tensor] for tensor in by_tensor]
-        for index, batch in enumerate(track(self._batches, "Observing activations")):
-            results = session.run(batch, names)
+        running = (
+            session.run(batch, names) for batch in track(self._batches, "Observing activations")
+        )
+        for index, results in enumerate(running if self._runtime.threads == 1 else ahead(running)):
             with np.errstate(invalid="ignore", over="ignore"):  # histograms note what is not finite
                 for tensor, wanted in by_tensor.items():
                     result = results.pop(outputs[tensor])

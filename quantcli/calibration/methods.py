@@ -6,17 +6,15 @@ from functools import cache
 from quantcli.calibration.engine import Engine, Recipe
 from quantcli.calibration.record import MethodRecord
 from quantcli.calibration.solve import Methods, Solution
-from quantcli.calibration.steering import Steering
+from quantcli.calibration.steering import Score, Steering
 from quantcli.config.schema import Config
 from quantcli.core.targets import TARGETS
 
 # Each builds on those before it.
 ORDER = ("equalisation", "outliers", "rounding", "bias_correction", "float_stem")
 _STEM = frozenset({"float_stem"})
-# A few samples cannot tell smaller losses from chance, and the methods help more often than not.
-_CHANCE_DB = 0.5
 # Float layers may be slower, so they are only for a model that needs them, and for a clear gain.
-_STEM_BELOW_DB, _STEM_GAIN_DB = 30.0, 1.5
+_STEM_BELOW_DB, _STEM_GAIN_DB = 30.0, 1.0
 
 
 def requested(config: Config) -> tuple[Methods, Methods]:
@@ -31,7 +29,7 @@ def choose(
 ) -> tuple[Methods, tuple[MethodRecord, ...]]:
     """The best set of methods, which on `steering` is never worse than none."""
     forced, optional = requested(config)
-    scores: dict[Methods, float] = {}
+    scores: dict[Methods, Score] = {}
 
     @cache
     def solved(methods: Methods) -> Solution:
@@ -41,7 +39,7 @@ def choose(
         stem = methods & _STEM
         return solved(methods).methods | (stem if stem and engine.stem else frozenset())
 
-    def quality(methods: Methods) -> float:
+    def quality(methods: Methods) -> Score:
         assert steering is not None
         if (key := applied(methods)) not in scores:
             scores[key] = steering.score(engine.emit(solved(methods)))
@@ -51,8 +49,8 @@ def choose(
     applicable = applied(forced | (optional - _STEM))
     chosen, gains = _climb(forced, [x for x in ORDER if x in optional & applicable], quality)
     may_float = optional >= _STEM and TARGETS[config.target].mixes_float and engine.stem
-    if may_float and quality(chosen) < _STEM_BELOW_DB:
-        gains["float_stem"] = gain = quality(chosen | _STEM) - quality(chosen)
+    if may_float and quality(chosen).db < _STEM_BELOW_DB:
+        gains["float_stem"] = gain = quality(chosen | _STEM).db - quality(chosen).db
         chosen |= _STEM if gain >= _STEM_GAIN_DB else frozenset()
     records = [_unchecked(name, applicable) for name in ORDER if name in forced]
     for name, gain in gains.items():
@@ -67,19 +65,20 @@ def _unchecked(name: str, applied: Methods) -> MethodRecord:
 
 
 def _climb(
-    base: Methods, candidates: list[str], quality: Callable[[Methods], float]
+    base: Methods, candidates: list[str], quality: Callable[[Methods], Score]
 ) -> tuple[Methods, dict[str, float]]:
     """Add the methods one by one. One that loses may pay off with the later ones, so it is dropped
     only if the whole is better without it."""
-    gains, chosen = {}, base
+    gains, chosen, suspects = {}, base, []
     for name in candidates:
-        gains[name] = quality(chosen | {name}) - quality(chosen)
-        chosen |= {name}
-    for name in reversed(candidates):
-        if gains[name] < -_CHANCE_DB:
-            gains[name] = quality(chosen) - quality(chosen - {name})
-            if gains[name] < -_CHANCE_DB:
-                chosen -= {name}
+        before, after = quality(chosen), quality(chosen | {name})
+        gains[name], chosen = after.db - before.db, chosen | {name}
+        suspects += [name] * after.is_below(before)
+    for name in reversed(suspects):
+        without, whole = quality(chosen - {name}), quality(chosen)
+        gains[name] = whole.db - without.db
+        if whole.is_below(without):
+            chosen -= {name}
     if "equalisation" not in chosen:
         chosen -= {"outliers"} - base
-    return (chosen if not candidates or quality(chosen) >= quality(base) else base), gains
+    return (chosen if not candidates or quality(chosen).db >= quality(base).db else base), gains

@@ -6,7 +6,6 @@ from typing import Self
 
 import numpy as np
 import onnx_ir as ir
-from numpy.lib.stride_tricks import sliding_window_view
 
 from quantcli.core.samples import Array
 from quantcli.graph.edit import attribute
@@ -37,19 +36,26 @@ class Window:
     def is_padded(self) -> bool:
         return any(self.pads) or (self.auto_pad.startswith("SAME") and max(self.kernel) > 1)
 
-    def view(self, x: Array) -> Array:
-        """Every patch of `x`, as [batch, *positions, channel, *kernel]."""
+    def patches(self, x: Array, count: int, rng: np.random.Generator) -> Array:
+        """Up to `count` patches of `x`, as [R, channel, *kernel]."""
+        sizes = x.shape[2:]
         spans = [(k - 1) * d + 1 for k, d in zip(self.kernel, self.dilations, strict=True)]
-        if self.is_padded:
-            pads = self._padding(x.shape[2:], spans)
-            sizes = [size + sum(pad) for size, pad in zip(x.shape[2:], pads, strict=True)]
-            padded = np.zeros((*x.shape[:2], *sizes), x.dtype)
-            inner = (slice(pad[0], size - pad[1]) for size, pad in zip(sizes, pads, strict=True))
-            padded[(slice(None), slice(None), *inner)] = x
-            x = padded
-        windows = sliding_window_view(x, spans, tuple(range(2, x.ndim)))
-        steps = tuple(slice(None, None, x) for x in (1, 1, *self.strides, *self.dilations))
-        return np.moveaxis(windows[steps], 1, 1 + len(spans))
+        pads = self._padding(sizes, spans)
+        steps = zip(sizes, pads, spans, self.strides, strict=True)
+        places = (
+            len(x),
+            *((size + sum(pad) - span) // stride + 1 for size, pad, span, stride in steps),
+        )
+        sample, *corners = np.unravel_index(_some(math.prod(places), count, rng), places)
+        offsets = np.indices(self.kernel).reshape(len(sizes), -1)
+        inside, position = np.ones((), bool), np.zeros((), np.intp)
+        for axis, size in enumerate(sizes):
+            start = corners[axis] * self.strides[axis] - pads[axis][0]
+            index = start[:, None] + offsets[axis] * self.dilations[axis]
+            inside, position = inside & (index >= 0) & (index < size), position * size + index
+        found = x.reshape(*x.shape[:2], -1)[sample[:, None], :, position * inside]
+        found[~inside] = 0
+        return np.asarray(found.transpose(0, 2, 1).reshape(len(found), -1, *self.kernel))
 
     def _padding(self, sizes: tuple[int, ...], spans: list[int]) -> list[tuple[int, int]]:
         if not self.auto_pad.startswith("SAME"):
@@ -64,12 +70,14 @@ class Window:
 
 def sample_rows(x: Array, window: Window | None, count: int, rng: np.random.Generator) -> Array:
     """Up to `count` of the rows in `x`, as [R, G * K]."""
-    if window is None:
-        patches, lead = x.reshape(-1, x.shape[-1]), 1
-    else:
-        patches, lead = window.view(x), 1 + len(window.kernel)
-    total = math.prod(patches.shape[:lead])
+    if window is not None:
+        patches = window.patches(x, count, rng)
+        return patches.reshape(len(patches), -1)
+    rows = x.reshape(-1, x.shape[-1])
+    return rows if count >= len(rows) else rows[_some(len(rows), count, rng)]
+
+
+def _some(total: int, count: int, rng: np.random.Generator) -> Array:
     if count >= total:
-        return patches.reshape(total, -1)
-    chosen = np.sort(rng.choice(total, count, replace=False, shuffle=False))
-    return np.asarray(patches[np.unravel_index(chosen, patches.shape[:lead])].reshape(count, -1))
+        return np.arange(total)
+    return np.sort(rng.choice(total, count, replace=False, shuffle=False))

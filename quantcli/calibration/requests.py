@@ -15,7 +15,11 @@ from quantcli.graph.storage import ScratchFile, StoredTensor
 
 S = TypeVar("S")
 _CHANNEL_VALUES = 128
-ROWS_PER_K, MIN_ROWS, MAX_ROWS = 4, 2048, 4096
+# A layer gets this many rows for each input that an output sums over, within limits. Where rows are
+# narrow, it gets more for little cost.
+_ROWS_PER_K, _FEWEST_ROWS, _MOST_ROWS = 4, 256, 4096
+_CHEAP_ROWS, _CHEAP_VALUES = 2048, 1 << 20
+_BUFFERED_BYTES = 1 << 18
 
 
 @dataclass(frozen=True)
@@ -64,9 +68,10 @@ class Values:
         return repr(("values", self.tensor, self.useful, self.transform and self.transform.key))
 
     def add(self, statistic: Histogram, x: Array, position: Position) -> None:
-        if self.useful != UNBOUNDED:
-            x = np.clip(x, *self.useful)
-        statistic.add(x if self.transform is None else self.transform.apply(x))
+        if self.transform is None:
+            statistic.add(x, self.useful)
+        else:
+            statistic.add(self.transform.apply(x.clip(*self.useful)))
 
 
 @dataclass(frozen=True)
@@ -91,14 +96,22 @@ class RowSample:
 
     def __init__(self) -> None:
         self._file = ScratchFile()
+        self._pending = bytearray()
         self.count = self.width = 0
 
     def extend(self, rows: Array) -> None:
-        with self._file.path.open("ab") as file:
-            file.write(np.ascontiguousarray(rows, np.float32).data)
+        self._pending += np.ascontiguousarray(rows, np.float32).reshape(-1).view(np.uint8).data
         self.count, self.width = self.count + len(rows), rows.shape[1]
+        if len(self._pending) >= _BUFFERED_BYTES:
+            self._flush()
+
+    def _flush(self) -> None:
+        with self._file.open() as file:
+            file.write(self._pending)
+        self._pending = bytearray()
 
     def read(self) -> Array:
+        self._flush()
         shape = self.count, self.width
         return StoredTensor(self._file.path, 0, ir.DataType.FLOAT, shape).numpy()
 
@@ -116,7 +129,8 @@ class Rows:
     def of(cls, planned: LayerPlan) -> "Rows":
         layer = planned.layer
         depth = layer.size // layer.shape[layer.output_axis]
-        limit = min(max(ROWS_PER_K * depth, MIN_ROWS), MAX_ROWS)
+        cheap = min(_CHEAP_ROWS, _CHEAP_VALUES // (depth * layer.groups))
+        limit = min(max(_ROWS_PER_K * depth, cheap, _FEWEST_ROWS), _MOST_ROWS)
         return cls(layer.input.name or "", layer.window, limit)
 
     @property

@@ -130,7 +130,7 @@ class Search:
             if time.monotonic() > until:
                 break
             alone = engine.solve(recipe, skip=frozenset(own) - {name})
-            measured[name] = self._ranking.score(engine.emit(alone))
+            measured[name] = self._ranking.score(engine.emit(alone)).db
         rest = {name: db for name, db in own.items() if name not in measured}
         return dict(sorted(measured.items(), key=lambda item: item[1])) | rest
 

@@ -18,6 +18,26 @@ from quantcli.graph.session import Runtime, Session
 # One exact batch must not outweigh the rest.
 _LEAST_NOISE = 1e-8
 _MASK_FROM = 1e30
+_CHANCE_DB = 0.5
+
+
+@dataclass(frozen=True, eq=False)
+class Score:
+    """SQNRs over all outputs, in which the worst output weighs most."""
+
+    pooled: float
+    by_batch: Array
+
+    @property
+    def db(self) -> float:
+        """Pooled over a few samples, an SQNR is mostly the luck of the worst one."""
+        return float(self.pooled + self.by_batch.mean()) / 2
+
+    def is_below(self, other: "Score") -> bool:
+        """Whether it is lower by more than chance."""
+        differences = self.by_batch - other.by_batch
+        error = float(differences.std()) / max(len(differences) - 1, 1) ** 0.5
+        return self.db < other.db - max(_CHANCE_DB, 2 * error)
 
 
 @dataclass(frozen=True)
@@ -33,12 +53,7 @@ class Steering:
         session = Session(model, self.runtime)
         return compare(self.reference, session, self.batches, metrics=metrics, seed=seed)
 
-    def score(self, model: ir.Model) -> float:
-        """One SQNR for all outputs, in which the worst weighs most.
-
-        Pooled over a few samples, an SQNR is mostly the luck of the worst one. So it is averaged
-        with the mean of the batches' own SQNRs.
-        """
+    def score(self, model: ir.Model) -> Score:
         found = run_outputs(Session(model, self.runtime), track(self.batches, "Trying a choice"))
         powers = np.array(
             [
@@ -46,9 +61,7 @@ class Steering:
                 for want, got in zip(self.reference, found, strict=True)
             ]
         )
-        with np.errstate(all="ignore"):
-            score = (_decibels(powers.sum(0)) + np.mean([_decibels(x) for x in powers])) / 2
-        return float(score) if np.isfinite(score) else -MAX_SQNR_DB
+        return Score(_decibels(powers.sum(0)), np.array([_decibels(x) for x in powers]))
 
 
 def _powers(want: Array, got: Array) -> tuple[float, float]:
@@ -68,5 +81,7 @@ def _powers(want: Array, got: Array) -> tuple[float, float]:
 def _decibels(powers: Array) -> float:
     """`powers` is [outputs, 2]."""
     signal, noise = powers.T
-    ratios = noise / np.where(signal > 0, signal, np.maximum(noise, 1))
-    return float(-10 * np.log10(ratios.mean() + _LEAST_NOISE))
+    with np.errstate(all="ignore"):
+        ratios = noise / np.where(signal > 0, signal, np.maximum(noise, 1))
+        db = -10 * np.log10(ratios.mean() + _LEAST_NOISE)
+    return float(db) if np.isfinite(db) else -MAX_SQNR_DB

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, field
+from functools import lru_cache
 
 import numpy as np
 
@@ -10,8 +11,9 @@ from quantcli.core.samples import Array
 
 BINS = 8192
 FOLDS = 4
-_BULK_VALUES = 8192
-_TAIL_SHARE = 1 / 256
+_BULK_VALUES, _TAIL_RANK = 4096, 4
+# A tensor is searched for its tail in columns of this height, whose extremes are quick to find.
+_COLUMN = 32
 _SMALLEST_REACH = 2.0**-100
 
 
@@ -31,41 +33,50 @@ class Histogram:
     samples: int = 0
     finite: bool = True
 
-    def add(self, x: Array) -> None:
-        """Count one batch, whose samples lie along axis 0."""
+    def add(self, x: Array, within: tuple[float, float] = (-math.inf, math.inf)) -> None:
+        """Count one batch, whose samples lie along axis 0, clipped to `within`."""
         if x.size == 0:
             return
-        by_sample = x.reshape(len(x) if x.ndim > 1 else 1, -1)
-        lows, highs = by_sample.min(1), by_sample.max(1)
-        low, high = float(lows.min()), float(highs.max())
+        samples = len(x) if x.ndim > 1 else 1
+        whole = x.size <= 2 * _BULK_VALUES
+        columns = x.reshape(samples, 1 if whole else _divisor(x.size // samples), -1)
+        lows, highs = (columns[:, 0],) * 2 if whole else (columns.min(1), columns.max(1))
+        least, most = (np.clip(ends, *within) for ends in (lows.min(1), highs.max(1)))
+        low, high = float(least.min()), float(most.max())
         if not (math.isfinite(low) and math.isfinite(high)):
             self.finite = False
             return
         self.low, self.high = min(self.low, low), max(self.high, high)
-        self.peak_sum += float(np.maximum(highs, -lows).sum(dtype=np.float64))
-        self.samples += len(by_sample)
+        self.peak_sum += float(np.maximum(most, -least).sum(dtype=np.float64))
+        self.samples += samples
         self.size += x.size
         self._widen(max(-low, high))
-        flat = by_sample.reshape(-1)
-        if flat.size <= 2 * _BULK_VALUES:
-            self._count(flat, 1.0)
+        flat = columns.reshape(-1)
+        if whole:
+            self._count(flat.clip(low, high), 1.0)
             return
         # The tail decides where to clip, so it is counted in full; a sample serves for the rest.
         # A prime stride visits every channel.
         stride = _next_prime(flat.size // _BULK_VALUES, flat.size)
-        bulk = flat[self.samples % stride :: stride]
+        bulk = flat[self.samples % stride :: stride].clip(low, high)
         magnitudes = np.abs(bulk)
-        rank = int(len(bulk) * (1 - _TAIL_SHARE))
-        edge = np.partition(magnitudes, rank)[rank]
-        outside = flat > edge if low >= -edge else (flat > edge) | (flat < -edge)
-        tail, bulk = flat[np.flatnonzero(outside)], bulk[magnitudes <= edge]
+        edge = np.partition(magnitudes, -_TAIL_RANK)[-_TAIL_RANK]
+        outside = (highs > (edge if high > edge else np.inf)) | (
+            lows < (-edge if low < -edge else -np.inf)
+        )
+        sample, column = np.divmod(np.flatnonzero(outside), outside.shape[1])
+        tail = columns[sample, :, column].clip(low, high)
+        tail, bulk = tail[np.abs(tail) > edge], bulk[magnitudes <= edge]
         self._count(tail, 1.0)
         self._count(bulk, (flat.size - len(tail)) / len(bulk))
 
     def _count(self, values: Array, weight: float) -> None:
-        values = values.compress(values != 0)
         bins = (values * np.float32(BINS / 2 / self.reach) + np.float32(BINS / 2)).astype(np.intp)
         np.add.at(self.counts, np.minimum(bins, BINS - 1, out=bins), weight)
+        zeros = len(values) - np.count_nonzero(values)
+        # Rounding may leave a trace of the zeros, or take a little too much.
+        left = self.counts[BINS // 2] - zeros * weight
+        self.counts[BINS // 2] = left if left > 1e-3 else 0
 
     def _widen(self, magnitude: float) -> None:
         if magnitude <= self.reach:
@@ -95,6 +106,11 @@ class Histogram:
         return float(counts @ values**2), float(counts @ noise), share
 
 
+def _divisor(size: int) -> int:
+    return next(n for n in range(_COLUMN, 0, -1) if size % n == 0)
+
+
+@lru_cache(maxsize=4096)
 def _next_prime(start: int, coprime_to: int) -> int:
     n = max(start, 2)
     while coprime_to % n == 0 or any(n % d == 0 for d in range(2, math.isqrt(n) + 1)):
