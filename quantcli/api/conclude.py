@@ -36,7 +36,7 @@ def conclude(
         gates += regressions(job.baseline, now, job.config.gates)
         sections["changes"] = changes(job.baseline, now)
     if measured.drift:
-        alerts = [*alerts, *advice.damage(measured.drift, job.command)]
+        alerts = [*alerts, *advice.damage(measured.drift, job.command, job.config)]
         warnings = [*warnings, *advice.cautions(measured.drift, gates)]
     if measured.drift and measured.kernels is None:
         warnings = [*warnings, f"The kernels in use under {job.runtime.provider} are unknown."]

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
+from quantcli.config.schema import Config
 from quantcli.drift.gates import outputs_for
 from quantcli.drift.record import DriftRecord, Verdict
 
@@ -10,8 +11,6 @@ _CLASSES_DAMAGED_BELOW = 0.8
 _LISTED = 3
 
 _WHAT_TO_TRY = {
-    "calibrate": "Check that --data is preprocessed as in production and is varied. Then try "
-    "--effort balanced, --tune with --min-sqnr 20, or `exclude` for the layers with most error.",
     "quant-embedding": "Try --bits 8, `codec: auto`, no threshold, or `exclude` for that table.",
     "fuse": "Run again with fewer rules to find the one at fault.",
     "compare": "Check that both models take the same preprocessing, or quantize again with "
@@ -19,7 +18,7 @@ _WHAT_TO_TRY = {
 }
 
 
-def damage(drift: DriftRecord, command: str) -> list[str]:
+def damage(drift: DriftRecord, command: str, config: Config) -> list[str]:
     """A warning for outputs that are too far gone to use."""
     found = [f"{o.name}: {o.problem}" for o in drift.outputs if o.broken]
     for output in outputs_for("sqnr_db", drift.outputs):
@@ -31,7 +30,23 @@ def damage(drift: DriftRecord, command: str) -> list[str]:
             )
     if not found:
         return []
-    return [f"The model is probably unusable: {_listed(found)}. {_WHAT_TO_TRY[command]}"]
+    remedy = _calibration_remedy(config) if command == "calibrate" else _WHAT_TO_TRY[command]
+    return [f"The model is probably unusable: {_listed(found)}. {remedy}"]
+
+
+def _calibration_remedy(config: Config) -> str:
+    """Only what this run has not tried."""
+    untried = {
+        "a higher threshold or none": config.threshold is not None,
+        "--bits 8": 4 in (config.bits.weights, config.bits.activations),
+        "--effort balanced": config.effort == "fast",
+        "--tune with --min-sqnr 20": not config.tune.enabled,
+    }
+    steps = "".join(f"{step}, " for step, applies in untried.items() if applies)
+    return (
+        "Check that --data is preprocessed as in production and is varied. "
+        f"Then try {steps}{'or ' if steps else ''}`exclude` for the layers with most error."
+    )
 
 
 def cautions(drift: DriftRecord, verdicts: Sequence[Verdict]) -> Iterator[str]:

@@ -82,6 +82,11 @@ def number(value: float | None, form: str = ".4g", tone: Tone = "plain") -> Cell
     return Cell("-") if value is None else Cell(format(value, form), value, tone)
 
 
+def share(value: float | None) -> Cell:
+    """A percentage that reads as zero only if it is."""
+    return Cell("<0.01%", value) if value and value < 1e-4 else number(value, ".2%")
+
+
 def size(count: int) -> Cell:
     """A number of bytes, in decimal units."""
     for unit, factor in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):

@@ -11,7 +11,7 @@ from quantcli.reports.views import calibration, drift, embedding, fusion, gates,
 
 @dataclass(frozen=True)
 class Page:
-    """`details` are for look-up: the terminal shows them only with -v."""
+    """`details` are for look-up: HTML shows them, and the terminal with -v."""
 
     title: str
     verdict: Note

@@ -12,12 +12,11 @@ from quantcli.reports.views.gates import finding
 
 @dataclass(frozen=True)
 class Case:
-    """One check, which passed unless it has a failure, an error or a reason to be skipped."""
+    """One check, which passed unless it has a failure or an error."""
 
     name: str
     failure: str | None = None
     error: str | None = None
-    skipped: str | None = None
     output: str = ""
 
 
@@ -58,7 +57,7 @@ def render(suites: Sequence[Suite]) -> str:
 
 def _add_case(parent: Element, case: Case, suite: str) -> None:
     element = SubElement(parent, "testcase", name=visible(case.name), classname=visible(suite))
-    for tag, text in (("failure", case.failure), ("error", case.error), ("skipped", case.skipped)):
+    for tag, text in (("failure", case.failure), ("error", case.error)):
         if text is not None:
             lines = [visible(line) for line in text.splitlines()] or [""]
             SubElement(element, tag, message=lines[0]).text = "\n".join(lines)
@@ -72,6 +71,6 @@ def _totals(name: str, cases: Sequence[Case], seconds: float) -> dict[str, str]:
         "tests": str(len(cases)),
         "failures": str(sum(case.failure is not None for case in cases)),
         "errors": str(sum(case.error is not None for case in cases)),
-        "skipped": str(sum(case.skipped is not None for case in cases)),
+        "skipped": "0",
         "time": f"{seconds:.3f}",
     }

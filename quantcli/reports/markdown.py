@@ -24,7 +24,7 @@ def render(page: Page) -> str:
         f"{_MARKS[page.verdict.tone]}**{escaped(page.verdict.text).strip()}**",
         *(f"> {_MARKS[note.tone]}{escaped(note.text)}" for note in page.warnings),
     ]
-    for block in (*page.blocks, *page.details):
+    for block in page.blocks:
         parts += _paragraphs(block)
     return "\n\n".join(parts) + "\n"
 

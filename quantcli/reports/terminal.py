@@ -1,8 +1,10 @@
 """Blocks, drawn for a terminal or a log."""
 
 import errno
+import math
 import sys
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 
 from rich.cells import cell_len
 from rich.console import Console
@@ -17,7 +19,10 @@ from quantcli.reports.views.gates import finding
 _STYLES = {"plain": "", "good": "green", "warn": "yellow", "bad": "red"}
 _GUTTER = "  "
 _LOG_WIDTH = 100
-_SHORTEST_NAME = 20
+_SHORTEST_NAME = 10
+_PROMPT_LINES = 1
+# The most rows of a table that can be cut short, and whether blank lines part the blocks.
+_LAYOUTS = ((None, True), (4, True), (3, True), (3, False), (2, False), (1, False))
 
 
 class _Console(Console):
@@ -44,57 +49,96 @@ def console(stderr: bool = False) -> Console:
 
 def show_report(report: Report, verbose: bool = False, quiet: bool = False) -> None:
     """Results on stdout; then the warnings, where they are seen last, on stderr."""
-    page, errors = page_of(report), console(stderr=True)
+    errors = console(stderr=True)
+    with errors.capture() as warnings:
+        _show_warnings(report, errors, quiet or not sys.stdout.isatty())
     try:
         if not quiet:
-            show_page(page, console(), verbose)
+            below = warnings.get().count("\n") if errors.is_terminal else 0
+            show_page(page_of(report), console(), verbose, below)
     finally:
-        for warning in report.warnings:
-            if warning not in report.alerts:
-                label = Text("Warning: ", "bold yellow")
-                errors.print(label + visible(warning), soft_wrap=not errors.is_terminal)
-        for alert in report.alerts:
-            if errors.is_terminal:
-                text = Text(visible(alert), "bold")
-                errors.print(Panel(text, title="WARNING", title_align="left", border_style="red"))
-            else:
-                errors.print(f"WARNING: {visible(alert)}", soft_wrap=True)
-        if quiet or not sys.stdout.isatty():
-            for gate in (gate for gate in report.gates if not gate.passed):
-                errors.print(visible(f"Gate failed: {gate.title}: {finding(gate)}"), soft_wrap=True)
+        errors.file.write(warnings.get())
 
 
-def show_page(page: Page, target: Console, verbose: bool = False) -> None:
-    """The blocks, then the verdict."""
-    show_blocks([*page.blocks, *page.details] if verbose else page.blocks, target, verbose)
-    target.print()
-    verdict = Text(visible(page.verdict.text), f"bold {_STYLES[page.verdict.tone]}")
-    target.print(verdict, soft_wrap=True)
+def _show_warnings(report: Report, errors: Console, with_gates: bool) -> None:
+    for warning in report.warnings:
+        if warning not in report.alerts:
+            label = Text("Warning: ", "bold yellow")
+            errors.print(label + visible(warning), soft_wrap=not errors.is_terminal)
+    for alert in report.alerts:
+        if errors.is_terminal:
+            text = Text(visible(alert), "bold")
+            errors.print(Panel(text, title="WARNING", title_align="left", border_style="red"))
+        else:
+            errors.print(f"WARNING: {visible(alert)}", soft_wrap=True)
+    for gate in (gate for gate in report.gates if with_gates and not gate.passed):
+        errors.print(visible(f"Gate failed: {gate.title}: {finding(gate)}"), soft_wrap=True)
+
+
+def show_page(page: Page, target: Console, verbose: bool = False, below: int = 0) -> None:
+    """The blocks, then the verdict. On a terminal they fit one screen with `below` more lines."""
+    verdict = list(_lines(page.verdict, target, verbose))
+    if verbose or not target.is_terminal:
+        show_blocks([*page.blocks, *page.details] if verbose else page.blocks, target, verbose)
+        target.print()
+    else:
+        room = target.height - _PROMPT_LINES - below - len(verdict)
+        target.print(Text("\n").join(_fitted(page.blocks, target, room)), soft_wrap=True)
+    target.print(Text("\n").join(verdict), style="bold", soft_wrap=True)
 
 
 def show_blocks(blocks: Iterable[Block], target: Console, verbose: bool = False) -> None:
     """With `verbose`, no row is left out and no name is shortened."""
-    first = True
+    if lines := _laid_out(blocks, target, verbose):
+        target.print(Text("\n").join(lines), soft_wrap=True)
+
+
+def _fitted(blocks: Sequence[Block], target: Console, room: int) -> list[Text]:
+    """The fullest layout that fits, or else the tightest."""
+    for most, spaced in _LAYOUTS:
+        brief = (
+            replace(block, brief=min(block.brief, most))
+            if isinstance(block, Table) and block.brief and most
+            else block
+            for block in blocks
+        )
+        lines = [line for line in (*_laid_out(brief, target, False), Text()) if spaced or line]
+        if _height(lines, target) <= room:
+            break
+    return lines
+
+
+def _height(lines: Iterable[Text], target: Console) -> int:
+    return sum(max(1, math.ceil(line.cell_len / target.width)) for line in lines)
+
+
+def _laid_out(blocks: Iterable[Block], target: Console, verbose: bool) -> list[Text]:
+    lines: list[Text] = []
     for block in blocks:
-        if not (lines := list(_lines(block, target.width, verbose))):
-            continue
-        if not (first or isinstance(block, Note)):
-            target.print()
-        first = False
-        wrapped = isinstance(block, Note) and target.is_terminal
-        target.print(Text("\n").join(lines), soft_wrap=not wrapped)
+        own = list(_lines(block, target, verbose))
+        lines += [Text(), *own] if lines and own and not isinstance(block, Note) else own
+    return lines
 
 
-def _lines(block: Block, width: int, verbose: bool) -> Iterator[Text]:
+def _lines(block: Block, target: Console, verbose: bool) -> Iterator[Text]:
     if isinstance(block, Note):
-        yield Text(visible(block.text), _STYLES[block.tone])
+        yield from _hanging(Text(), Cell(visible(block.text), tone=block.tone), target)
     elif isinstance(block, Facts):
         labels = max((cell_len(visible(label)) for label, _ in block.rows), default=0)
-        for label, given in block.rows:
-            name, value = _padded(visible(label), labels, False), as_cell(given)
-            yield Text.assemble((name, "bold"), _GUTTER, (value.text, _STYLES[value.tone]))
+        for label, value in block.rows:
+            start = Text.assemble((_padded(visible(label), labels, False), "bold"), _GUTTER)
+            yield from _hanging(start, as_cell(value), target)
     elif isinstance(block, Table) and block.rows and (verbose or block.brief != 0):
-        yield from _table(block, width, verbose)
+        yield from _table(block, target.width, verbose)
+
+
+def _hanging(start: Text, cell: Cell, target: Console) -> Iterator[Text]:
+    """`start`, then `cell`, which on a terminal wraps between words and under itself."""
+    text, width = Text(cell.text, _STYLES[cell.tone]), max(1, target.width - start.cell_len)
+    for line in text.wrap(target, width, overflow="fold") if target.is_terminal else [text]:
+        line.rstrip()
+        yield Text.assemble(start, line)
+        start = Text(" " * start.cell_len)
 
 
 def _table(table: Table, width: int, verbose: bool) -> Iterator[Text]:

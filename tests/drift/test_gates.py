@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 
+from quantcli import Config
 from quantcli.config.gates import Gates
 from quantcli.core.errors import ConfigError
 from quantcli.drift.advice import cautions, damage
@@ -121,9 +122,17 @@ def test_too_few_samples_to_decide(count, gates, undecided):
     assert any("Too few samples" in text for text in cautions(found, verdicts)) == undecided
 
 
+def test_the_advice_is_what_has_not_been_tried():
+    ruined = drift(OutputDrift(name="y", sqnr_db=3))
+    (usual,) = damage(ruined, "calibrate", Config())
+    (rough,) = damage(ruined, "calibrate", Config(effort="fast", threshold=1, bits=4))
+    for remedy in ("--effort balanced", "threshold", "--bits 8"):
+        assert remedy in rough and remedy not in usual
+
+
 def test_advice():
-    assert damage(drift(LOGITS, HIDDEN, IDS), "calibrate") == []
-    (alert,) = damage(drift(OutputDrift(name="y", sqnr_db=9.9)), "calibrate")
+    assert damage(drift(LOGITS, HIDDEN, IDS), "calibrate", Config()) == []
+    (alert,) = damage(drift(OutputDrift(name="y", sqnr_db=9.9)), "calibrate", Config())
     assert "y is at 9.9 dB" in alert and "--tune" in alert
     assert list(cautions(drift(LOGITS, HIDDEN), ())) == []
     assert "--eval-data" in next(cautions(drift(LOGITS, data="calibration"), ()))

@@ -19,13 +19,13 @@ def named(name: str, layers: int = 3, outputs: int = 1) -> Report:
     first, output = report.calibration.layers[0], report.drift.outputs[0]
     tensor = first.input.model_copy(update={"name": name})
     calibration = {
-        "layers": [
+        "layers": tuple(
             first.model_copy(update={"name": f"{name}{i}", "input": tensor, "sqnr_db": 7.0 * i + 5})
             for i in range(layers)
-        ],
-        "left_in_float": [FloatRecord(name=name, op_type="Conv", reason="excluded")] * layers,
+        ),
+        "left_in_float": (FloatRecord(name=name, op_type="Conv", reason="excluded"),) * layers,
     }
-    drift = {"outputs": [output.model_copy(update={"name": name})] * outputs}
+    drift = {"outputs": (output.model_copy(update={"name": name}),) * outputs}
     failed = Verdict(gate="min_sqnr_db", output=name, passed=False, limit=40, value=39.99999)
     passed = Verdict(gate="max_size_ratio", passed=True, limit=0.5, value=0.3)
     return report.model_copy(

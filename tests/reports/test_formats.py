@@ -13,7 +13,7 @@ from rich.console import Console
 from quantcli import Report
 from quantcli.drift.baseline import read_baseline
 from quantcli.reports import charts, terminal
-from quantcli.reports.blocks import Histogram, Profile, visible
+from quantcli.reports.blocks import Histogram, Profile, share, visible
 from quantcli.reports.document import page_of
 from quantcli.reports.formats import write_report
 from tests.reports.browser import CHROMIUM, chromium
@@ -34,8 +34,9 @@ def written(report, folder, suffix):
     return (folder / f"report{suffix}").read_text("utf-8")
 
 
-def on_screen(report, width=100, verbose=False):
-    screen = Console(file=io.StringIO(), width=width, force_terminal=True, color_system=None)
+def on_screen(report, width, height, verbose=False):
+    size = {"width": width, "height": height}
+    screen = Console(file=io.StringIO(), **size, force_terminal=True, color_system=None)
     terminal.show_page(page_of(report), screen, verbose)
     return screen.file.getvalue()
 
@@ -102,15 +103,26 @@ def test_junit_has_a_case_for_each_gate(tmp_path):
     assert ElementTree.fromstring(written(ungated, tmp_path, ".xml")).get("tests") == "1"
 
 
-@pytest.mark.parametrize("width", [80, 100])
-def test_a_large_model_fits_one_screen_and_verbose_lists_it_all(width):
+@pytest.mark.parametrize(("width", "height"), [(80, 24), (100, 30), (200, 60)])
+def test_a_large_model_fits_one_screen_and_verbose_lists_it_all(width, height):
     name = "/encoder/layer/attention/output/dense/MatMul_"
     report = named(name, layers=300, outputs=20)
-    *lines, verdict = on_screen(report, width).splitlines()
-    assert len(lines) < 40 and verdict.startswith("FAILED")
-    assert max(map(len, lines)) <= width
-    everything = on_screen(report, width, verbose=True)
+    shown = on_screen(report, width, height)
+    assert len(shown.splitlines()) < height and max(map(len, shown.splitlines())) <= width
+    assert all(
+        part in shown for part in ("Size", "Drift", "FAIL\n", "Layers", "in float", "FAILED")
+    )
+    everything = on_screen(report, width, height, verbose=True)
     assert all(f"{name}{index} " in everything for index in range(300))
+
+
+def test_a_tall_screen_gets_more_rows_and_warnings_take_their_share():
+    page, heights = page_of(named("layer", layers=9)), []
+    for below in (0, 10):
+        screen = Console(file=io.StringIO(), width=80, height=32, force_terminal=True)
+        terminal.show_page(page, screen, below=below)
+        heights.append(screen.file.getvalue().count("\n"))
+    assert heights[1] < 22 < heights[0] < 32
 
 
 def test_a_stream_that_cannot_encode_a_name_still_gets_the_report(monkeypatch):
@@ -140,6 +152,10 @@ def test_the_schema_is_documented():
     for record in ("DriftRecord", "OutputDrift", "PartRecord", "KernelRecord", "Verdict"):
         names |= set(shapes[record]["properties"])
     assert [name for name in names if not re.search(rf"[`.]{name}(\[\])?`", manual)] == []
+
+
+def test_a_little_clipping_is_not_shown_as_none():
+    assert [share(x).text for x in (None, 0, 2e-6, 0.5)] == ["-", "0.00%", "<0.01%", "50.00%"]
 
 
 def test_charts_put_more_error_higher_and_the_range_in_its_place():

@@ -18,6 +18,7 @@ from quantcli.reports.blocks import (
     Table,
     counted,
     number,
+    share,
 )
 from quantcli.reports.views.drift import decibels
 from quantcli.reports.views.summary import KERNEL_NAMES
@@ -33,7 +34,9 @@ def facts(record: CalibrationRecord) -> list[tuple[str, str | Cell]]:
         text = counted(record.samples, "sample")
         if record.steering_samples:
             text += f", and {record.steering_samples:,} more to check choices on"
-        rows.append(("Fitted on", text + (f"; cache {record.cache}" if record.cache else "")))
+        rows.append(("Fitted on", text))
+    if record.cache:
+        rows.append(("Cache", record.cache))
     if record.methods:
         rows.append(("Methods", ", ".join(map(_method, record.methods))))
     return rows
@@ -64,7 +67,7 @@ def blocks(record: CalibrationRecord, kernels: KernelRecord | None) -> list[Bloc
                 [
                     method.name,
                     "yes" if method.kept else "no",
-                    number(method.gain_db, "+.1f"),
+                    number(method.gain_db, "+z.1f"),
                     method.note,
                 ]
                 for method in record.methods
@@ -80,7 +83,7 @@ def _method(method: MethodRecord) -> str:
     name = method.name.replace("_", " ")
     if not method.kept:
         return f"{name} dropped"
-    return name if method.gain_db is None else f"{name} {method.gain_db:+.1f} dB"
+    return name if method.gain_db is None else f"{name} {method.gain_db:+z.1f} dB"
 
 
 def _layers(layers: list[LayerRecord], kernel_of: dict[str, str], brief: int) -> Table:
@@ -92,7 +95,7 @@ def _layers(layers: list[LayerRecord], kernel_of: dict[str, str], brief: int) ->
             decibels(layer.sqnr_db),
             number(layer.input.scale if layer.input else None, ".3g"),
             number(layer.input.zero_point if layer.input else None, "d"),
-            number(layer.input.clipped if layer.input else None, ".2%"),
+            share(layer.input.clipped if layer.input else None),
             kernel_of.get(layer.name, "-"),
             layer.op_type,
             layer.input.dtype if layer.input else "-",
@@ -124,7 +127,7 @@ def _activations(tensors: list[ActivationRecord]) -> Table:
             number(tensor.zero_point, "d"),
             number(tensor.low),
             number(tensor.high),
-            number(tensor.clipped, ".2%"),
+            share(tensor.clipped),
             tensor.observer,
         ]
         for tensor in tensors
@@ -142,7 +145,7 @@ def _alphas(tensors: list[ActivationRecord]) -> Table:
 
 
 def _histogram(tensor: ActivationRecord) -> Histogram:
-    caption = f"{tensor.sqnr_db:.1f} dB, {tensor.clipped:.2%} clipped, {tensor.observer}"
+    caption = f"{tensor.sqnr_db:.1f} dB, {share(tensor.clipped).text} clipped, {tensor.observer}"
     found = tensor.histogram
     return Histogram(
         tensor.name, caption, found.counts, (found.low, found.high), (tensor.low, tensor.high)

@@ -2,7 +2,7 @@
 
 from quantcli.drift.record import KernelRecord
 from quantcli.graph.record import InspectionRecord, PortRecord, QuantizerRecord
-from quantcli.reports.blocks import Block, Cell, Histogram, Histograms, Profile, Table, number, size
+from quantcli.reports.blocks import Block, Cell, Histogram, Histograms, Profile, Table, number, share, size
 from quantcli.reports.views.calibration import scales
 from quantcli.reports.views.drift import decibels
 from quantcli.reports.views.summary import KERNEL_NAMES
@@ -87,7 +87,7 @@ def _grid(quantizer: QuantizerRecord | None) -> list[Cell]:
 
 
 def _clipped(quantizer: QuantizerRecord | None) -> Cell:
-    return number(quantizer.observed.clipped if quantizer and quantizer.observed else None, ".2%")
+    return share(quantizer.observed.clipped if quantizer and quantizer.observed else None)
 
 
 def _layers(record: InspectionRecord, kernel_of: dict[str, str]) -> Table:
@@ -131,5 +131,5 @@ def _histogram(quantizer: QuantizerRecord) -> Histogram | None:
     seen = quantizer.observed
     if seen is None:
         return None
-    caption = f"{quantizer.sqnr_db:.1f} dB, {seen.clipped:.2%} clipped"
+    caption = f"{quantizer.sqnr_db:.1f} dB, {share(seen.clipped).text} clipped"
     return Histogram(quantizer.tensor, caption, seen.counts, seen.span, seen.grid)
