@@ -21,11 +21,6 @@ def exact(name: str) -> str:
     return glob.escape(name)
 
 
-def is_excluded(config: Config, names: Collection[str]) -> bool:
-    """Whether `exclude` fits any of a layer's names."""
-    return any(matches(pattern, name) for pattern in config.exclude for name in names)
-
-
 def check_patterns(config: Config, names: Iterable[str]) -> None:
     """Refuse a pattern of `exclude` or `overrides` that fits none of the model's names."""
     known = list(dict.fromkeys(filter(None, names)))

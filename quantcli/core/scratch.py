@@ -1,14 +1,16 @@
-"""Working folders that do not pile up when a process is killed."""
+"""Working folders and files that do not pile up when a process is killed."""
 
 import os
 import shutil
 import socket
 import sys
 import tempfile
+import weakref
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import IO
 
 from quantcli.core.files import TEMPORARY_PREFIX
 
@@ -58,3 +60,15 @@ def working_folder(parent: Path) -> Iterator[Path]:
                     return
         finally:
             shutil.rmtree(folder, ignore_errors=True)
+
+
+def nameless_file(owner: object) -> IO[bytes]:
+    """A file in TMPDIR that goes with `owner`, or with the process."""
+    file = tempfile.TemporaryFile()  # noqa: SIM115
+    weakref.finalize(owner, _discard, file)
+    return file
+
+
+def _discard(file: IO[bytes]) -> None:
+    with suppress(OSError):  # closing tries again to write what a full disk has refused
+        file.close()

@@ -2,12 +2,11 @@
 
 import os
 import shutil
-import tempfile
-import weakref
 from functools import cached_property
 from typing import IO
 
 from quantcli.core.files import writing
+from quantcli.core.scratch import nameless_file
 
 
 class Spool:
@@ -15,13 +14,11 @@ class Spool:
 
     @cached_property
     def file(self) -> IO[bytes]:
-        file = tempfile.TemporaryFile()  # noqa: SIM115 (closed with this object)
-        weakref.finalize(self, file.close)
-        return file
+        return nameless_file(self)
 
     def append(self, content: IO[bytes]) -> int:
         """Copy `content` in, and return the offset at which it starts."""
-        with writing("a scratch copy of the data"):
+        with writing("a scratch copy of the data (TMPDIR chooses the folder)"):
             offset = self.file.seek(0, os.SEEK_END)
             shutil.copyfileobj(content, self.file)
             self.file.flush()

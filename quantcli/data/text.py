@@ -1,6 +1,7 @@
 """Lines of text, or a table with a column of text, tokenized when they are asked for."""
 
 import json
+import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -166,7 +167,10 @@ class _Tokenizer:
         return {"ids": ids, "mask": mask, "types": types, "positions": positions}
 
     def _encode(self, line: _Line) -> Any:
-        texts = (line.text,) if self._compiled or isinstance(line.text, str) else line.text
+        # macOS stores an accent apart from its letter, which most vocabularies do not.
+        given = (line.text,) if isinstance(line.text, str) else line.text
+        composed = tuple(unicodedata.normalize("NFC", text) for text in given)
+        texts = (composed,) if self._compiled and len(composed) > 1 else composed
         try:
             encoding = self._tokenizer.encode(*texts)
         except Exception as error:
@@ -183,7 +187,9 @@ def _library() -> Any:
     try:
         from tokenizers import Tokenizer
     except ImportError as error:
-        raise DataError("Text data needs an extra: pip install 'quantcli[text]'") from error
+        raise DataError(
+            "Text data needs tokenizers. Install quantcli with the extra: pip install '.[text]'."
+        ) from error
     return Tokenizer
 
 

@@ -1,14 +1,14 @@
 """A model's outputs as plain arrays, and a way to keep them without holding them in memory."""
 
-import tempfile
-import weakref
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
+from quantcli.core.files import writing
 from quantcli.core.progress import track
 from quantcli.core.samples import Array, Batch
+from quantcli.core.scratch import nameless_file
 from quantcli.graph.session import Session
 
 Outputs = Mapping[str, Array]
@@ -37,13 +37,14 @@ class Recording:
     """Outputs in an unnamed scratch file, which can be read through any number of times."""
 
     def __init__(self, outputs: Iterable[Outputs]) -> None:
-        self._file = tempfile.TemporaryFile()  # noqa: SIM115 (it lives as long as the recording)
-        weakref.finalize(self, self._file.close)
+        self._file = nameless_file(self)
         self._index: list[tuple[int, tuple[str, ...]]] = []
         for named in outputs:
             self._index.append((self._file.tell(), tuple(named)))
-            for array in named.values():
-                np.save(self._file, array, allow_pickle=False)
+            with writing("a scratch copy of the outputs (TMPDIR chooses the folder)"):
+                for array in named.values():
+                    np.save(self._file, array, allow_pickle=False)
+                self._file.flush()
 
     def __iter__(self) -> Iterator[Outputs]:
         for offset, names in self._index:

@@ -97,5 +97,10 @@ def test_what_text_needs_is_named(folder, monkeypatch):
     with pytest.raises(DataError, match="needs a tokenizer"):
         opened(folder, IDS, text={"tokenizer": folder / "none.json"})
     monkeypatch.setitem(sys.modules, "tokenizers", None)
-    with pytest.raises(DataError, match=r"quantcli\[text\]"):
+    with pytest.raises(DataError, match=r"\.\[text\]"):
         opened(folder, IDS)
+
+
+def test_accents_that_are_stored_apart_from_their_letters(folder):
+    (folder / "a.txt").write_text("good cafe\N{COMBINING ACUTE ACCENT}", "utf-8")
+    assert fed(opened(folder, IDS)) == [[[1, 3]]]
