@@ -51,6 +51,7 @@ def sweep(parent: Path) -> None:
 def working_folder(parent: Path) -> Iterator[Path]:
     """A hidden folder in `parent`, removed after the block or, after a kill, by a later run."""
     sweep(parent)
+    owner = os.getpid()
     while True:
         folder = Path(tempfile.mkdtemp(prefix=_prefix(), dir=parent))
         try:
@@ -59,7 +60,8 @@ def working_folder(parent: Path) -> Iterator[Path]:
                     yield folder
                     return
         finally:
-            shutil.rmtree(folder, ignore_errors=True)
+            if os.getpid() == owner:  # and not a fork, such as a data loader's worker
+                shutil.rmtree(folder, ignore_errors=True)
 
 
 def nameless_file(owner: object) -> IO[bytes]:

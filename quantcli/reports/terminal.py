@@ -57,7 +57,7 @@ def show_report(report: Report, verbose: bool = False, quiet: bool = False) -> N
             below = warnings.get().count("\n") if errors.is_terminal else 0
             show_page(page_of(report), console(), verbose, below)
     finally:
-        errors.file.write(warnings.get())
+        print(warnings.get(), end="", file=errors.file, flush=True)
 
 
 def _show_warnings(report: Report, errors: Console, with_gates: bool) -> None:

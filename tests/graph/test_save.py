@@ -4,6 +4,7 @@ import resource
 import signal
 import stat
 import tempfile
+from contextlib import ExitStack
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +14,7 @@ from onnx import helper
 
 from quantcli.core.errors import InputError, QuantcliError
 from quantcli.core.files import write_atomic
+from quantcli.core.scratch import working_folder
 from quantcli.graph import save, storage
 from quantcli.graph.load import load
 from tests.graph.files import dense, model_of, nested, output_of, row, weight, write
@@ -170,6 +172,13 @@ def test_superseded_data_goes_unless_it_is_an_input(tmp_path, small_limits):
     source = load(kept)
     put(source, out, source_of(tmp_path, 2).model)
     np.testing.assert_array_equal(output_of(kept), output_of(tmp_path / "in1" / "m.onnx"))
+
+
+def test_a_fork_does_not_remove_its_parents_working_folder(tmp_path):
+    with ExitStack() as stack:
+        folder = stack.enter_context(working_folder(tmp_path))
+        assert exit_code_of(stack.close) == 0 and folder.is_dir()
+    assert not folder.exists()
 
 
 @pytest.mark.parametrize("renames", range(4))
