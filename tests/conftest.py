@@ -1,4 +1,10 @@
+import os
+
 from hypothesis import HealthCheck, settings
+
+from quantcli.core.environment import NO_TELEMETRY
+
+os.environ.update(NO_TELEMETRY)
 
 settings.register_profile(
     "seeded",

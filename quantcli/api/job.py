@@ -4,14 +4,15 @@ import os
 import platform
 import time
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
+from importlib import import_module
 from pathlib import Path
 
 import numpy as np
 import onnx
 import onnxruntime as ort
-from threadpoolctl import threadpool_limits
+from threadpoolctl import ThreadpoolController
 
 from quantcli import __version__
 from quantcli.api.overwrite import check_not_input
@@ -85,8 +86,18 @@ def open_job(
     metrics = load_metrics(gates)
     with ExitStack() as limits:
         if config.threads:
-            limits.enter_context(threadpool_limits(config.threads))
+            limits.enter_context(_blas_limit(command, config))
         yield Job(command, config, source, destination, runtime, metrics, baseline, started)
+
+
+def _blas_limit(command: str, config: Config) -> AbstractContextManager[object]:
+    """At most `threads`; a lower limit from the environment stands."""
+    if command == "calibrate" and (config.effort != "fast" or config.methods.rounding):
+        import_module("scipy.linalg")  # its own copy of BLAS can be limited only once loaded
+    pools = ThreadpoolController()
+    counts = [pool["num_threads"] for pool in pools.select(user_api="blas").info()]
+    limit: AbstractContextManager[object] = pools.limit(limits=min([config.threads, *counts]))
+    return limit
 
 
 def _provider(name: str) -> str:

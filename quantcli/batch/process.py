@@ -13,6 +13,7 @@ from pathlib import Path
 
 from quantcli.batch.job import LOG, Job
 from quantcli.batch.record import Outcome, Receipt, Status
+from quantcli.core.environment import NO_TELEMETRY, SERIAL_BLAS
 from quantcli.core.scratch import sweep, working_folder
 
 _POLL_SECONDS = 0.1
@@ -41,7 +42,8 @@ def run_apart(job: Job, folder: Path, threads: int, stop: threading.Event) -> Re
             stdin=subprocess.PIPE,
             stdout=log,
             stderr=log,
-            env=os.environ | {"TMPDIR": str(scratch)},
+            # Serial, so that a job gives one model whatever share of the cores it has.
+            env={**NO_TELEMETRY, **os.environ, **SERIAL_BLAS, "TMPDIR": str(scratch)},
             start_new_session=True,
         )
         with suppress(BrokenPipeError), process:

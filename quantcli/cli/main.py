@@ -1,6 +1,7 @@
 """The `quantcli` command, and the one place where errors become messages and exit codes."""
 
 import errno
+import os
 import signal
 import sys
 import threading
@@ -16,6 +17,7 @@ import click
 from quantcli import __version__
 from quantcli.cli import options
 from quantcli.cli.run import abandon_stdout
+from quantcli.core.environment import NO_TELEMETRY
 from quantcli.core.errors import QuantcliError
 from quantcli.core.spelling import did_you_mean
 from quantcli.reports.blocks import visible
@@ -42,12 +44,20 @@ class _Commands(click.Group):
         command: click.Command = module.command
         return command
 
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        """click would cut each summary to what is left of its line."""
+        commands = ((name, self.get_command(ctx, name)) for name in _COMMANDS)
+        with formatter.section("Commands"):
+            formatter.write_dl([(n, c.get_short_help_str(200)) for n, c in commands if c])
+
     def resolve_command(self, ctx: click.Context, args: list[str]) -> Any:
         if args[0] not in _COMMANDS and not args[0].startswith("-") and not ctx.resilient_parsing:
             ctx.fail(f"No such command {args[0]!r}.{did_you_mean(args[0], _COMMANDS)}")
         return super().resolve_command(ctx, args)
 
     def invoke(self, ctx: click.Context) -> Any:
+        for name, value in NO_TELEMETRY.items():
+            os.environ.setdefault(name, value)
         try:
             with _unwinding_on_sigterm():
                 return super().invoke(ctx)

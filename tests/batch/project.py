@@ -22,6 +22,10 @@ def wait(reference, candidate):
         time.sleep(600)
     return 1.0
 
+def blas_threads(reference, candidate):
+    import scipy.linalg, threadpoolctl
+    return max(pool["num_threads"] for pool in threadpoolctl.threadpool_info())
+
 def crash(reference, candidate):
     os.kill(os.getpid(), 9)
 """

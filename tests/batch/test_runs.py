@@ -129,12 +129,18 @@ def test_a_crash_costs_one_job_and_keep_failed_keeps_the_model(project):
         defaults: {model: net/model.onnx, data: net/eval, steps: fuse}
         jobs:
           - {name: dies, config: {gates: {metrics: {function: "metric.py:crash", min: 1}}}}
-          - {name: kept, keep_failed: true, config: {gates: {max_size_ratio: 0.01}}}
+          - name: kept
+            keep_failed: true
+            config:
+              threads: 2
+              gates: {max_size_ratio: 0.01, metrics: {function: "metric.py:blas_threads", max: 1}}
     """)
     assert project.run().exit_code == 3
     assert project.verdicts() == {"dies": "crashed", "kept": "failed"}
     assert "memory" in project.outcomes()["dies"]["message"]
     assert set(project.models()) == {"kept"}
+    # With more threads than one, runners of different sizes would round weights differently.
+    assert project.outcomes()["kept"]["steps"][0]["gates"][-2]["value"] == 1
     assert not list(project.out.rglob(".*"))
 
 
