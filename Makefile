@@ -13,7 +13,9 @@ demo: .venv/installed
 	$(BIN)/quantcli calibrate sample_models/lenet/model.onnx --data sample_models/lenet/calib.npz \
 		--eval-data sample_models/lenet/eval.npz -o out/lenet.int8.onnx --report out/lenet.html
 
+# The tests start many processes, which are slow without bytecode.
 test: .venv/installed
+	$(BIN)/python -m compileall -q quantcli
 	PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/pytest -n 2 --dist loadgroup -q
 
 lint: .venv/installed

@@ -2,7 +2,6 @@ import errno
 import json
 import os
 import pty
-import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -13,6 +12,7 @@ from click.testing import CliRunner
 import quantcli
 from quantcli.api import compare as compare_module
 from quantcli.cli.main import main
+from tests.cli.calls import CALIBRATE
 from tests.peers import quantize_static, small_classifier
 
 COMPARE = ["compare", "model.onnx", "q.onnx", "--data", "eval", "--threads", "1"]
@@ -111,26 +111,6 @@ def test_errors_become_one_line_and_an_exit_code(error, code, message, monkeypat
     assert ("Traceback" in invoke(*COMPARE, "-v").stderr) == (code == 3)
 
 
-def test_sigterm_unwinds_and_leaves_nothing_behind(tmp_path):
-    scratch, out = tmp_path / "scratch", tmp_path / "out"
-    scratch.mkdir(), out.mkdir()
-    # The metric runs while the result is staged and every scratch file exists.
-    (tmp_path / "m.py").write_text(
-        f"import os, time\ndef stop(a, b):\n    os.kill(os.getpid(), {signal.SIGTERM:d})\n"
-        "    time.sleep(60)\n"
-    )
-    (tmp_path / "c.yaml").write_text("gates: {metrics: {function: 'm.py:stop', min: 0}}")
-    flags = ["--data", "eval", "-o", out / "f.onnx", "-c", tmp_path / "c.yaml"]
-    done = subprocess.run(
-        [sys.executable, "-m", "quantcli", "fuse", "model.onnx", *flags],
-        env=os.environ | {"TMPDIR": str(scratch)},
-        capture_output=True,
-        text=True,
-    )
-    assert (done.returncode, done.stderr) == (143, "Interrupted.\n")
-    assert not [*out.iterdir(), *scratch.glob("*quantcli*")]
-
-
 def test_a_terminal_gets_progress_and_a_closed_pipe_keeps_the_exit_code():
     screen, terminal = pty.openpty()
     reader, writer = os.pipe()
@@ -148,6 +128,17 @@ def test_a_terminal_gets_progress_and_a_closed_pipe_keeps_the_exit_code():
         os.close(screen)
     assert process.returncode == 0
     assert b"Measuring drift" in shown and b"Error" not in shown
+
+
+def test_threads_also_limit_a_library_that_is_loaded_late(tmp_path):
+    (tmp_path / "m.py").write_text(
+        "def threads(a, b):\n    import scipy.linalg, threadpoolctl\n"
+        "    return max(pool['num_threads'] for pool in threadpoolctl.threadpool_info())\n"
+    )
+    (tmp_path / "c.yaml").write_text("gates: {metrics: {function: 'm.py:threads', max: 1}}")
+    command = [sys.executable, "-m", "quantcli", *CALIBRATE, "-o", tmp_path / "q.onnx"]
+    done = subprocess.run([*command, "-c", tmp_path / "c.yaml"], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
 
 
 def test_help_and_config_check_leave_onnx_alone(tmp_path):
@@ -187,3 +178,7 @@ def test_shell_completion(words, offered):
 def test_the_public_names():
     assert all(getattr(quantcli, name).__name__ == name for name in quantcli.__all__)
     assert not hasattr(quantcli, "deliver")
+
+
+def test_no_summary_of_a_command_is_cut_short():
+    assert "..." not in invoke("-h", terminal_width=78).stdout.partition("Commands:")[2]

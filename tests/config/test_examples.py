@@ -25,6 +25,8 @@ def test_an_example_runs_as_its_header_says(path, tmp_path, monkeypatch):
     assert any(f"configs/{path.name}" in command for command in commands)
     if all(command[0] != "batch" for command in commands):
         jsonschema.Draft202012Validator(json_schema()).validate(read_yaml(path).data)
+    elif all(shlex.join(c) in (ROOT / "docs" / "batch.md").read_text() for c in commands):
+        return  # slow, and run by the test of the docs
     for folder in ("configs", "sample_models"):
         shutil.copytree(ROOT / folder, tmp_path / folder)
     monkeypatch.chdir(tmp_path)
