@@ -44,19 +44,23 @@ def decode_rows(write: Writer, stored: Stored, ids: ir.Value | None) -> ir.Value
     """Float32 rows [*ids, width]; the whole table if `ids` is None."""
 
     def picked(part: ir.Value) -> ir.Value:
-        rows = part if ids is None else write.op("Gather", part, ids)
+        if len(tensor_of(part).shape) > 1:
+            rows = part if ids is None else write.op("Gather", part, ids)
+        else:
+            rows = write.along("Unsqueeze", part if ids is None else _look_up(write, part, ids), -1)
         return write.cast(rows, tensor_of(part).dtype, _FLOAT)
 
+    # onnxruntime starts with the branch that is written last, so a bad id gets Gather's own error.
+    common = stored.shares and write.op("Mul", picked(stored.shares), stored.centre)
+    scales = stored.scales and picked(stored.scales)
     values, dtype = row_levels(write, stored, ids)
     values = write.cast(values, dtype, _FLOAT)
-    if stored.scales is not None:
-        values = write.op("Mul", values, picked(stored.scales))
+    if scales is not None:
+        values = write.op("Mul", values, scales)
     values = trimmed(write, stored, values, ids)
     if stored.gain is not None:
         values = write.op("Mul", values, stored.gain)
-    if stored.shares is not None:
-        values = write.op("Add", values, write.op("Mul", picked(stored.shares), stored.centre))
-    return values
+    return values if common is None else write.op("Add", values, common)
 
 
 def row_levels(write: Writer, stored: Stored, ids: ir.Value | None) -> tuple[ir.Value, ir.DataType]:

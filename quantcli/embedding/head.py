@@ -15,7 +15,7 @@ from quantcli.embedding.decoder import decode_rows, narrowed, row_levels, trimme
 from quantcli.embedding.record import HeadRecord
 from quantcli.embedding.stored import Stored, tensor_of
 from quantcli.embedding.table import INTEGER_HEAD_WIDTH, Reader
-from quantcli.embedding.writer import Writer, floats, ints
+from quantcli.embedding.writer import Writer, floats
 from quantcli.graph.edit import attribute, is_op, operand
 
 _FLOAT, _INT32 = ir.DataType.FLOAT, ir.DataType.INT32
@@ -66,7 +66,7 @@ def _integer_product(write: Writer, stored: Stored, x: ir.Value, grid: Grid | No
     """x @ table.T. The runtime unpacks and transposes the codes once, when it loads the model."""
 
     def across(part: ir.Value) -> ir.Value:
-        return write.op("Reshape", write.cast(part, tensor_of(part).dtype, _FLOAT), ints([-1]))
+        return write.cast(part, tensor_of(part).dtype, _FLOAT)
 
     levels, dtype = row_levels(write, stored, None)
     levels = trimmed(write, stored, levels, None)

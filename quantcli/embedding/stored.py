@@ -17,7 +17,7 @@ from quantcli.graph.edit import Editor
 
 @dataclass(frozen=True, eq=False)
 class Stored:
-    """The parts of `coding`, as initializers. Those with rows are shaped to broadcast."""
+    """The parts of `coding`, as initializers. Scales of blocks are shaped to broadcast."""
 
     table: Table
     coding: Coding
@@ -46,7 +46,7 @@ def store_table(editor: Editor, table: Table, coding: Coding, peak: float) -> tu
     tally = Tally(coding.threshold)
     scale_type = coding.scale_type
     scales = None if scale_type is None else np.empty((table.height, coding.blocks), scale_type)
-    shares = None if coding.centre is None else np.empty((table.height, 1), np.float16)
+    shares = None if coding.centre is None else np.empty(table.height, np.float16)
     codes: ir.TensorProtocol = storage.store(
         _encode(table, coding, tally, scales, shares),
         ir.DataType.INT8 if coding.bits == 8 else ir.DataType.UINT8,
@@ -55,7 +55,7 @@ def store_table(editor: Editor, table: Table, coding: Coding, peak: float) -> tu
     if codes.nbytes < storage.STORED_FROM_BYTES:
         codes = storage.in_memory(codes)
     if scales is not None:
-        scales = scales.reshape([-1] if table.flat else [-1, *coding.layout[:-1], 1])
+        scales = scales.reshape([-1] if coding.blocks == 1 else [-1, coding.blocks, 1])
     parts = {"levels": coding.stored_levels(), "scales": scales, "gain": coding.gain}
     parts |= {"shares": shares, "centre": coding.centre}
     values = {
@@ -84,7 +84,7 @@ def _encode(
             if scales is not None:
                 scales[start : start + len(rows)] = encoded.scales
             if shares is not None:
-                shares[start : start + len(rows), 0] = encoded.shares
+                shares[start : start + len(rows)] = encoded.shares
             decoded = coding.decode(encoded)
             if table.flat:  # neighbours share a byte; the filling is neither stored nor judged
                 left = table.size - start * table.width
