@@ -3,6 +3,7 @@
 import onnx_ir as ir
 
 from quantcli.calibration.absorb import absorb_transforms
+from quantcli.calibration.barriers import add_barriers
 from quantcli.calibration.emit_activations import Activations
 from quantcli.calibration.emit_layers import Layers
 from quantcli.calibration.plan import Plan
@@ -11,8 +12,6 @@ from quantcli.graph import edit
 from quantcli.graph.opset import raise_opset
 
 PER_CHANNEL_OPSET, _OTHER_WIDTHS_OPSET = 13, 21
-# The runtime moves a DequantizeLinear down through these.
-_TRANSPARENT = ("MaxPool", "Reshape", "Transpose", "Squeeze", "Unsqueeze", "Slice", "Identity")
 
 
 def required_opset(plan: Plan) -> int:
@@ -38,24 +37,9 @@ def emit(model: ir.Model, solution: Solution) -> ir.Model:
         elif name in operators:
             for index, site in operators[name].inputs.items():
                 node.replace_input_with(index, activations.read(site, node))
-    for planned in plan.layers:
-        if planned.input is not None and planned.input.scheme.bits < 8:
-            _keep_in_float(editor, nodes[planned.layer.name])  # or it fuses, and then fails to load
     activations.restore_for_float_readers()
-    for name, node in nodes.items():
-        if name not in planned_layers and edit.is_op(node, "Conv", "ConvTranspose", "Gemm"):
-            _keep_in_float(editor, node)
     edit.remove_unused(model)
     absorb_transforms(editor, activations.affine_nodes)
+    add_barriers(editor, plan)
     edit.remove_unused(model)
     return model
-
-
-def _keep_in_float(editor: edit.Editor, layer: ir.Node) -> None:
-    """The runtime quantizes a float layer that reads a DequantizeLinear. A Sum hides that."""
-    source = layer.inputs[0]
-    while source is not None and (producer := source.producer()) is not None:
-        if edit.is_op(producer, "DequantizeLinear"):
-            barrier = editor.before(layer, "Sum", layer.inputs[:1], f"{layer.name}_float")
-            layer.replace_input_with(0, barrier)
-        source = producer.inputs[0] if edit.is_op(producer, *_TRANSPARENT) else None

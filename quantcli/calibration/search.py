@@ -136,10 +136,10 @@ class Search:
 
     def _fewest(self, ranked: list[str]) -> Levels | None:
         """The shortest head of the ranking that is enough, by bisection."""
-        wide = TARGETS[self._recipe.config.target].wide_weights
-        levels = (_WIDE, FLOAT) if wide else (FLOAT,)
-        level = next((x for x in levels if self._holds(dict.fromkeys(ranked, x))), None)
-        if level is None:
+        level = _WIDE if TARGETS[self._recipe.config.target].wide_weights else FLOAT
+        if level == FLOAT and not self._engine.tables.tables:
+            ranked = ranked[:-1]  # the float model is no answer
+        if not self._holds(dict.fromkeys(ranked, level)):
             return None
         failing, enough = 0, len(ranked)
         while enough - failing > 1 and not self._out_of_time():
