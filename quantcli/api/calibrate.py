@@ -22,7 +22,7 @@ from quantcli.calibration.engine import Engine, Recipe
 from quantcli.calibration.record import CalibrationRecord
 from quantcli.calibration.search import Search
 from quantcli.calibration.steering import Steering
-from quantcli.calibration.summary import summarise
+from quantcli.calibration.summary import left_in_float, summarise
 from quantcli.config.resolve import resolve
 from quantcli.config.schema import Config
 from quantcli.core.errors import ConfigError, DataError
@@ -33,6 +33,7 @@ from quantcli.data.open import DataSource, check_data_keys
 from quantcli.data.split import count_samples
 from quantcli.drift.gates import judge_drift
 from quantcli.drift.outputs import record_outputs
+from quantcli.fusion.chance import seeded
 from quantcli.fusion.check import lean_session
 from quantcli.fusion.inputs import made_up_batches
 
@@ -68,7 +69,7 @@ def calibrate(
         solution = engine.solve(recipe)
         suitability.check_not_empty(solution.plan, engine.tables, job.source.path)
         layers, activations = summarise(solution)
-        left = solution.plan.left_in_float
+        left = left_in_float(solution)
         record = record.model_copy(
             update={"layers": layers, "activations": activations, "left_in_float": left}
         )
@@ -169,7 +170,7 @@ def _cache(job: Job, samples: Samples) -> Cache | None:
 
 
 def _steering(job: Job, batches: Sequence[Batch]) -> Steering:
-    original = lean_session(job.source.model, job.runtime, optimize=True)
+    original = lean_session(seeded(job.source.model), job.runtime, optimize=True)
     return Steering(batches, record_outputs(original, batches), job.runtime)
 
 

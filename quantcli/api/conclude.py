@@ -1,16 +1,17 @@
 """From measurements to a report: verdicts, warnings and what changed since the baseline."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from quantcli.api.job import VERSIONS, Job
 from quantcli.api.report import ModelFile, Report
+from quantcli.calibration.record import CalibrationRecord
 from quantcli.config.loader import config_as_json
 from quantcli.drift import advice
 from quantcli.drift.baseline import Baseline, changes, regressions
 from quantcli.drift.gates import judge
-from quantcli.drift.record import SCHEMA_VERSION, Measurements, Verdict
+from quantcli.drift.record import SCHEMA_VERSION, KernelRecord, Measurements, Verdict
 
 
 def conclude(
@@ -38,6 +39,8 @@ def conclude(
     if measured.drift:
         alerts = [*alerts, *advice.damage(measured.drift, job.command, job.config)]
         warnings = [*warnings, *advice.cautions(measured.drift, gates)]
+    if measured.kernels and (calibration := sections.get("calibration")):
+        warnings = [*warnings, *_simulated(calibration, measured.kernels)]
     if measured.drift and measured.kernels is None:
         warnings = [*warnings, f"The kernels in use under {job.runtime.provider} are unknown."]
     return Report(
@@ -51,3 +54,15 @@ def conclude(
         **facts,
         **sections,
     )
+
+
+def _simulated(calibration: CalibrationRecord, kernels: KernelRecord) -> Iterator[str]:
+    """A layer whose input is quantized for nothing is worth a word."""
+    simulated = {layer.name for layer in kernels.layers if layer.kernel != "integer"}
+    names = [x.name for x in calibration.layers if x.input and x.name in simulated]
+    if names:
+        yield (
+            f"onnxruntime only simulates {len(names)} of the quantized layers, {names[0]} first: "
+            "they are smaller, but no faster. Its integer kernels are for 8-bit weights and "
+            "activations, under the ort targets."
+        )

@@ -14,6 +14,7 @@ from quantcli.core.samples import Batch
 from quantcli.drift.record import Verdict
 from quantcli.embedding.finder import table_names
 from quantcli.fusion import driver
+from quantcli.fusion.chance import is_random
 from quantcli.fusion.check import verified
 from quantcli.fusion.record import Check, FusionRecord
 from quantcli.fusion.standard import to_standard
@@ -49,6 +50,12 @@ def float_model(job: Job, batches: Sequence[Batch]) -> FloatModel:
     verdicts, warnings = [], []
     if check.status == "not_run":
         warnings.append(f"The prepared model was not checked against the original: {check.detail}.")
+    if check.stepwise:
+        warnings.append(
+            f"The model amplifies any rounding, so its drift looks large: {check.detail}."
+        )
+    if is_random(fused):
+        warnings.append("The model draws random numbers; drift is measured with equal seeds.")
     if check.status == "different":
         remedy = "This is a fault of quantcli; please report it."
         if check.rule_at_fault:

@@ -4,7 +4,7 @@ import os
 import platform
 import time
 from collections.abc import Iterable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from importlib import import_module
 from pathlib import Path
@@ -84,19 +84,24 @@ def open_job(
         check_writable(config.cache / "statistics")
     _check_output_names(config, source)
     metrics = load_metrics(gates)
-    with ExitStack() as limits:
-        if config.threads:
-            limits.enter_context(_blas_limit(command, config))
+    with _blas_limit(command, config):
         yield Job(command, config, source, destination, runtime, metrics, baseline, started)
 
 
 def _blas_limit(command: str, config: Config) -> AbstractContextManager[object]:
-    """At most `threads`; a lower limit from the environment stands."""
+    """At most `threads`; a lower limit from the environment stands.
+
+    BLAS adds in another order on each number of threads, which would move the rounding of weights.
+    So `calibrate` gives it one, and works on several layers at once instead.
+    """
+    threads = 1 if command == "calibrate" else config.threads
+    if not threads:
+        return nullcontext()
     if command == "calibrate" and (config.effort != "fast" or config.methods.rounding):
         import_module("scipy.linalg")  # its own copy of BLAS can be limited only once loaded
     pools = ThreadpoolController()
     counts = [pool["num_threads"] for pool in pools.select(user_api="blas").info()]
-    limit: AbstractContextManager[object] = pools.limit(limits=min([config.threads, *counts]))
+    limit: AbstractContextManager[object] = pools.limit(limits=min([threads, *counts]))
     return limit
 
 

@@ -17,6 +17,7 @@ from quantcli.core.scratch import working_folder
 from quantcli.drift.compare import compare, measure_latency
 from quantcli.drift.outputs import Outputs, Recording, run_outputs
 from quantcli.drift.record import KernelRecord, LayerKernel, Measurements, Origin
+from quantcli.fusion.chance import is_random, seeded
 from quantcli.graph import kernels, storage
 from quantcli.graph.session import Runtime, Session, session_options
 
@@ -86,7 +87,7 @@ class Reference:
     """The original's outputs. Its session is gone before the candidate's, unless both must live."""
 
     def __init__(self, job: Job, batches: Sequence[Batch], timed: bool) -> None:
-        model = job.source.model
+        model = seeded(job.source.model)
         with step("Loading the original"):
             session = Session(model, job.runtime, options=_options(model, job.runtime, timed))
         self.session = session if timed else None
@@ -112,6 +113,8 @@ def measure(
     """Drift on `batches`, kernels, and latency on the first batch if it is asked for or gated."""
     timed = timed or job.config.gates.max_latency_ratio is not None
     original = None
+    if is_random(model):  # both then draw the same numbers
+        model, path = seeded(model), None
     if recorded is None or timed:
         reference = Reference(job, batches, timed)
         original, recorded = reference.session, recorded or reference.outputs

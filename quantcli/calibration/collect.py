@@ -11,9 +11,10 @@ import onnx_ir as ir
 
 from quantcli.calibration.cache import Cache, model_digest
 from quantcli.calibration.requests import Position, Request
-from quantcli.core.ahead import ahead
 from quantcli.core.progress import track
 from quantcli.core.samples import Batch
+from quantcli.core.threads import ahead
+from quantcli.fusion.chance import seeded
 from quantcli.graph.session import Runtime, Session
 from quantcli.graph.taps import tapped
 
@@ -74,12 +75,12 @@ class Collector:
             rng = np.random.default_rng([self._seed, zlib.crc32(request.key.encode())])
             by_tensor[request.tensor].append((request, found[request.key], rng))
         model, outputs = tapped(self._model, dict.fromkeys((*self._usual_tensors, *by_tensor)))
-        session = Session(model, self._runtime)
+        session = Session(seeded(model), self._runtime)
         names = [outputs[tensor] for tensor in by_tensor]
         running = (
             session.run(batch, names) for batch in track(self._batches, "Observing activations")
         )
-        for index, results in enumerate(running if self._runtime.threads == 1 else ahead(running)):
+        for index, results in enumerate(running if self._runtime.cores == 1 else ahead(running)):
             with np.errstate(invalid="ignore", over="ignore"):  # histograms note what is not finite
                 for tensor, wanted in by_tensor.items():
                     result = results.pop(outputs[tensor])

@@ -41,7 +41,7 @@ class Engine:
         tensors = [site.tensor for site in self._usual.sites]
         tensors += [planned.layer.input.name or "" for planned in self._usual.layers]
         self.collector = Collector(self.model, observing, tensors)
-        self._solver = Solver(self.collector, config.seed)
+        self._solver = Solver(self.collector, config.seed, observing.runtime.cores)
 
     def draft(self, config: Config) -> Plan:
         """The plan, as far as it can be known without data."""

@@ -11,6 +11,7 @@ from quantcli.core.samples import Array
 from quantcli.graph.edit import attribute, constant, is_constant, is_op, operand, sole_consumer
 
 LAYER_TYPES = ("Conv", "ConvTranspose", "Gemm", "MatMul")
+WEIGHTLESS = "it multiplies two activations, and has no weight"
 
 
 @dataclass(frozen=True, eq=False)
@@ -133,7 +134,7 @@ def read_layer(node: ir.Node) -> Layer | str:
             return "its constant is the first operand, for which there is no integer kernel"
         if weight is not None and weight.is_initializer():
             return "its weight is an input that callers may override"
-        return "it has no constant weight"
+        return WEIGHTLESS
     tensor = weight.const_value
     shape = tuple(tensor.shape.numpy())
     if tensor.dtype != ir.DataType.FLOAT:

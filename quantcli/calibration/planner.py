@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from quantcli.calibration.layers import LAYER_TYPES, Layer, read_layer
+from quantcli.calibration.layers import LAYER_TYPES, WEIGHTLESS, Layer, read_layer
 from quantcli.calibration.operators import OPERATORS, absorbed_clamp, data_inputs, has_integer_form
 from quantcli.calibration.plan import ActivationScheme, LayerPlan, Plan, WeightScheme
 from quantcli.calibration.record import FloatRecord
@@ -60,6 +60,7 @@ def make_plan(
             candidates[node] = scheme
         elif why := layer or (refused or {}).get(name):
             left.append(FloatRecord(name=name, op_type=node.op_type, reason=why))
+    left.sort(key=lambda record: record.reason == WEIGHTLESS)  # the least news last
     operators = _integer_operators(candidates, choices, config)
     return _assemble(choices, operators, left, config, target)
 

@@ -1,5 +1,6 @@
 """From a plan and statistics to every number in the quantized model."""
 
+from collections import defaultdict
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
@@ -16,11 +17,15 @@ from quantcli.calibration.plan import LayerPlan, Plan, Site
 from quantcli.calibration.requests import Request, Rows, Values
 from quantcli.calibration.transform import Transform
 from quantcli.core.arithmetic import INT32, sqnr_db
-from quantcli.core.progress import track
+from quantcli.core.progress import step
 from quantcli.core.samples import Array
+from quantcli.core.threads import mapped
 from quantcli.graph import storage
 
 Methods = frozenset[str]
+_Factors = dict[Hashable, rounding.Feedback]
+# Each worker holds a few copies of one weight, and its second moments.
+_MOST_WORKERS, _WEIGHTS_IN_WORK = 8, 1 << 24
 # The accumulator adds the products to the bias, so half of int32 is kept free for them.
 _BIAS_LIMIT = INT32.high // 2
 _FITTED = frozenset({"rounding", "bias_correction"})
@@ -68,11 +73,10 @@ def requests(plan: Plan, methods: Methods) -> Iterator[Request[Any]]:
 class Solver:
     """Solves plans over one set of statistics, and redoes only the parts that differ."""
 
-    def __init__(self, collector: Collector, seed: int) -> None:
-        self._collector = collector
+    def __init__(self, collector: Collector, seed: int, threads: int) -> None:
+        self._collector, self._threads = collector, threads
         self._equaliser, self._grids = equalisation.Equaliser(collector), Grids(collector, seed)
         self._layers: dict[Hashable, tuple[SolvedLayer, Array | None]] = {}
-        self._feedback: tuple[Hashable, rounding.Feedback] | None = None
 
     def solve(self, plan: Plan, methods: Methods) -> Solution:
         """The collector must have gathered the `requests`."""
@@ -80,15 +84,26 @@ class Solver:
         if "equalisation" in methods:
             equalised = self._equaliser.equalise(plan, "outliers" in methods)
         sites = self._grids.solve(plan, equalised)
-        layers = {
-            planned.layer.name: self._layer(planned, sites, methods)
-            for planned in track(plan.layers, "Quantizing weights")
-        }
-        self._feedback = None
+        # Layers that read one tensor, such as query, key and value, share a factorisation.
+        groups = defaultdict(list)
+        for planned in plan.layers:
+            groups[planned.layer.input].append(planned)
+
+        def solve_group(group: list[LayerPlan]) -> dict[str, SolvedLayer]:
+            factors: _Factors = {}
+            return {x.layer.name: self._layer(x, sites, methods, factors) for x in group}
+
+        layers: dict[str, SolvedLayer] = {}
+        largest = max((planned.layer.size for planned in plan.layers), default=0)
+        workers = min(self._threads, _MOST_WORKERS, _WEIGHTS_IN_WORK // max(largest, 1))
+        with step("Quantizing weights", len(plan.layers)) as advance:
+            for solved in mapped(solve_group, groups.values(), workers):
+                layers |= solved
+                advance(len(solved))
         return Solution(plan, sites, layers)
 
     def _layer(
-        self, planned: LayerPlan, sites: dict[Site, SolvedSite], methods: Methods
+        self, planned: LayerPlan, sites: dict[Site, SolvedSite], methods: Methods, factors: _Factors
     ) -> SolvedLayer:
         entry, exit_ = (sites[site] if site else None for site in (planned.input, planned.output))
         fits = (
@@ -97,7 +112,7 @@ class Solver:
         scheme = planned.layer.name, planned.weights, planned.integer_bias
         key = scheme, entry and entry.grid, _key(entry), _key(exit_), "rounding" in fits, bool(fits)
         if key not in self._layers:
-            self._layers[key] = self._rounded(planned, entry, exit_, fits)
+            self._layers[key] = self._rounded(planned, entry, exit_, fits, factors)
         solved, lost = self._layers[key]
         if lost is None or "bias_correction" not in fits:
             return solved
@@ -105,7 +120,12 @@ class Solver:
         return replace(solved, bias=bias, methods=(*solved.methods, "bias_correction"))
 
     def _rounded(
-        self, planned: LayerPlan, entry: SolvedSite | None, exit_: SolvedSite | None, fits: Methods
+        self,
+        planned: LayerPlan,
+        entry: SolvedSite | None,
+        exit_: SolvedSite | None,
+        fits: Methods,
+        factors: _Factors,
     ) -> tuple[SolvedLayer, Array | None]:
         """The layer, and how much lower each of its output channels is on average."""
         layer, lost = planned.layer, None
@@ -117,7 +137,9 @@ class Solver:
         mean = rows.mean(0, keepdims=True) if len(rows) > 1 else np.full(1, np.nan)
         usable = bool(np.isfinite(mean).all())
         if compensated := usable and "rounding" in fits:
-            codes = rounding.round_with_feedback(matrix, grid, self._factors(planned, rows, before))
+            codes = rounding.round_with_feedback(
+                matrix, grid, _feedback(planned, rows, before, factors)
+            )
         else:
             codes = rounding.round_to_nearest(matrix, grid)
         if usable:
@@ -137,16 +159,15 @@ class Solver:
         )
         return SolvedLayer(tensor, grid, bias, outliers, quality, names), lost
 
-    def _factors(
-        self, planned: LayerPlan, rows: Array, entry: Transform | None
-    ) -> rounding.Feedback:
-        """Neighbours that read one tensor, such as query, key and value, share the work."""
-        key = Rows.of(planned).key, planned.layer.groups, entry and entry.key
-        if self._feedback is None or self._feedback[0] != key:
-            self._feedback = None
-            moments_of = operands.transformed_rows(planned.layer, rows, entry)
-            self._feedback = key, rounding.factorise(moments_of)
-        return self._feedback[1]
+
+def _feedback(
+    planned: LayerPlan, rows: Array, entry: Transform | None, known: _Factors
+) -> rounding.Feedback:
+    key = Rows.of(planned).key, planned.layer.groups, entry and entry.key
+    if key not in known:
+        known.clear()
+        known[key] = rounding.factorise(operands.transformed_rows(planned.layer, rows, entry))
+    return known[key]
 
 
 def _key(site: SolvedSite | None) -> str | None:

@@ -13,6 +13,7 @@ from quantcli.drift.compare import compare
 from quantcli.drift.metric import Metric
 from quantcli.drift.outputs import Outputs, run_outputs
 from quantcli.drift.record import DriftRecord
+from quantcli.fusion.chance import seeded
 from quantcli.graph.session import Runtime, Session
 
 # One exact batch must not outweigh the rest.
@@ -50,11 +51,13 @@ class Steering:
 
     def drift(self, model: ir.Model, metrics: Sequence[Metric], seed: int) -> DriftRecord:
         """Everything that gates are judged on."""
-        session = Session(model, self.runtime)
+        session = Session(seeded(model), self.runtime)
         return compare(self.reference, session, self.batches, metrics=metrics, seed=seed)
 
     def score(self, model: ir.Model) -> Score:
-        found = run_outputs(Session(model, self.runtime), track(self.batches, "Trying a choice"))
+        found = run_outputs(
+            Session(seeded(model), self.runtime), track(self.batches, "Trying a choice")
+        )
         powers = np.array(
             [
                 [_powers(array, got[name]) for name, array in want.items()]

@@ -6,6 +6,7 @@ from quantcli.calibration.grids import SolvedSite
 from quantcli.calibration.plan import LayerPlan, Site
 from quantcli.calibration.record import (
     ActivationRecord,
+    FloatRecord,
     HistogramRecord,
     LayerRecord,
     WeightRecord,
@@ -23,6 +24,20 @@ def summarise(solution: Solution) -> tuple[tuple[LayerRecord, ...], tuple[Activa
     layers = tuple(_layer(x, solution.layers[x.layer.name], sites) for x in plan.layers)
     ports = {site for planned in plan.layers for site in (planned.input, planned.output)}
     return layers, tuple(record for site, record in sites.items() if site not in ports)
+
+
+def left_in_float(solution: Solution) -> tuple[FloatRecord, ...]:
+    """The layers that the plan leaves, and then the float paths of outlier channels."""
+    paths = (
+        FloatRecord(
+            name=f"{name}_outliers",
+            op_type="MatMul",
+            reason=f"it takes {len(solved.outlier_weight)} outlier channels past the quantizer",
+        )
+        for name, solved in solution.layers.items()
+        if solved.outlier_weight is not None
+    )
+    return *solution.plan.left_in_float, *paths
 
 
 def _layer(

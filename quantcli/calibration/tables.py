@@ -6,7 +6,8 @@ import onnx_ir as ir
 
 from quantcli.calibration.collect import Collector, Observing
 from quantcli.calibration.requests import Values
-from quantcli.config.matching import settings_for
+from quantcli.config.calibration import Bits, Override
+from quantcli.config.matching import exact, settings_for
 from quantcli.config.schema import Config
 from quantcli.core.arithmetic import INT8, Grid, grid_for
 from quantcli.embedding.compress import compress_tables
@@ -22,9 +23,23 @@ def with_compressed_tables(
 ) -> tuple[ir.Model, EmbeddingRecord]:
     """A copy of `model` whose tables are codes. Tied heads get static scales, as layers do."""
     model = model.clone()
+    config = _sparing_heads(model, config)
     tables, _ = find_tables(model, config)
     heads = [head for table in tables if table.integer_head for head in table.heads]
     return compress_tables(model, config, head_grids=_head_grids(model, heads, config, observing))
+
+
+def _sparing_heads(model: ir.Model, config: Config) -> Config:
+    """A table that is also the output layer gets 4 bits only from its section or an override."""
+    if config.bits.weights != 4:
+        return config
+    tables, _ = find_tables(model, config.model_copy(update={"bits": Bits()}))
+    spared = [
+        Override(match=exact(table.name), bits=Bits(weights=8))
+        for table in tables
+        if table.tied and table.settings.bits.weights == 8
+    ]
+    return config.model_copy(update={"overrides": (*config.overrides, *spared)})
 
 
 def _head_grids(

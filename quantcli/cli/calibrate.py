@@ -7,6 +7,7 @@ import click
 
 from quantcli.cli import options
 from quantcli.cli.run import run
+from quantcli.cli.startup import import_onnx_ir
 
 
 @click.command(
@@ -47,6 +48,7 @@ from quantcli.cli.run import run
 @options.shared
 def command(model: Path, data: str | None, output: Path, tune: bool, **flags: Any) -> None:
     """Quantize weights and activations, and measure what that costs."""
+    import_onnx_ir()
     from quantcli.api.calibrate import calibrate
 
     run(calibrate, model, data, output, tune={"enabled": tune or None}, **flags)

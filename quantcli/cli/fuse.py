@@ -7,6 +7,7 @@ import click
 
 from quantcli.cli import options
 from quantcli.cli.run import run
+from quantcli.cli.startup import import_onnx_ir
 
 
 def _list_rules(ctx: click.Context, _: click.Parameter, wanted: bool) -> None:
@@ -59,6 +60,7 @@ def _names(_: click.Context, __: click.Parameter, given: tuple[str, ...]) -> lis
 @options.shared
 def command(model: Path, output: Path | None, **flags: Any) -> None:
     """Fuse operators, and check that the result computes the same."""
+    import_onnx_ir()
     from quantcli.api.fuse import fuse
 
     given = {key: flags.pop(key) for key in ("rules", "disable", "max_opset", "runtime_operators")}

@@ -7,6 +7,7 @@ import click
 
 from quantcli.cli import options
 from quantcli.cli.run import run
+from quantcli.cli.startup import import_onnx_ir
 
 
 @click.command(
@@ -24,13 +25,12 @@ from quantcli.cli.run import run
 @click.option(
     "--effort", metavar="fast|balanced", help="fast skips every search.  [default: balanced]"
 )
-@click.option(
-    "--target", metavar="NAME", help="ort-cpu, ort-vnni or symmetric.  [default: ort-cpu]"
-)
+@options.target
 @options.keep_failed
 @options.shared
 def command(model: Path, output: Path, **flags: Any) -> None:
     """Compress embedding tables, on disk and in memory. Needs no data."""
+    import_onnx_ir()
     from quantcli.api.quant_embedding import quant_embedding
 
     run(quant_embedding, model, output, **flags)

@@ -1,5 +1,6 @@
 """Running a model in onnxruntime."""
 
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -20,6 +21,13 @@ class Runtime:
 
     threads: int = 0
     provider: str = "CPUExecutionProvider"
+
+    @property
+    def cores(self) -> int:
+        """How many threads quantcli's own work may use."""
+        if hasattr(os, "sched_getaffinity"):
+            return self.threads or len(os.sched_getaffinity(0))
+        return self.threads or os.cpu_count() or 1
 
 
 def session_options(runtime: Runtime, optimize: bool = True) -> ort.SessionOptions:

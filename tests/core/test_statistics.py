@@ -3,7 +3,7 @@ import pickle
 import numpy as np
 import pytest
 
-from quantcli.core.ahead import ahead
+from quantcli.core.threads import ahead
 from quantcli.core.statistics import ChannelStatistics, Histogram
 
 

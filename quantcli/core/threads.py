@@ -1,12 +1,13 @@
-"""Overlapping the making of an item with the use of the one before."""
+"""Using several cores, with results in the order that one would give."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextvars import copy_context
 from itertools import islice
 from typing import TypeVar
 
 T = TypeVar("T")
+R = TypeVar("R")
 
 
 def ahead(items: Iterator[T]) -> Iterator[T]:
@@ -21,3 +22,15 @@ def ahead(items: Iterator[T]) -> Iterator[T]:
         while made := pending.result():
             pending = worker.submit(context.run, advance)
             yield made.pop()
+
+
+def mapped(function: Callable[[T], R], items: Iterable[T], workers: int) -> Iterator[R]:
+    """`map` in threads. An error or an interrupt cancels what has not started."""
+    if workers <= 1:
+        yield from map(function, items)
+        return
+    pool = ThreadPoolExecutor(workers)
+    try:
+        yield from pool.map(function, items)
+    finally:
+        pool.shutdown(cancel_futures=True)
