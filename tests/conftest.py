@@ -2,9 +2,10 @@ import os
 
 from hypothesis import HealthCheck, settings
 
-from quantcli.core.environment import NO_TELEMETRY
+from quantcli.core.environment import NO_TELEMETRY, SERIAL_BLAS
 
-os.environ.update(NO_TELEMETRY)
+# On models this small, more threads only spin.
+os.environ.update(NO_TELEMETRY | SERIAL_BLAS)
 
 settings.register_profile(
     "seeded",

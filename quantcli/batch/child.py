@@ -44,7 +44,3 @@ def _receipt(job: Job, folder: Path, threads: int) -> Receipt:
         message = str(error) if known else f"{type(error).__name__}: {error}. See {LOG}."
     print(message, file=sys.stderr)
     return Receipt(outcome=Outcome(name=job.name, status=status, message=message))
-
-
-if __name__ == "__main__":
-    main()

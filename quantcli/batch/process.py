@@ -17,6 +17,7 @@ from quantcli.core.environment import NO_TELEMETRY, SERIAL_BLAS
 from quantcli.core.scratch import sweep, working_folder
 
 _POLL_SECONDS = 0.1
+_PROGRAM = "quantcli.cli.job_process"  # which runs `child.main`
 
 
 def cores() -> int:
@@ -38,7 +39,7 @@ def run_apart(job: Job, folder: Path, threads: int, stop: threading.Event) -> Re
     with working_folder(Path(tempfile.gettempdir())) as scratch, (folder / LOG).open("wb") as log:
         answer = scratch / "receipt.json"
         process = subprocess.Popen(
-            [sys.executable, "-P", "-u", "-X", "faulthandler", "-m", "quantcli.batch.child"],
+            [sys.executable, "-P", "-u", "-X", "faulthandler", "-m", _PROGRAM],
             stdin=subprocess.PIPE,
             stdout=log,
             stderr=log,

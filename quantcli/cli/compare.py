@@ -7,6 +7,7 @@ import click
 
 from quantcli.cli import options
 from quantcli.cli.run import run
+from quantcli.cli.startup import import_onnx_ir
 
 
 @click.command(
@@ -21,6 +22,7 @@ from quantcli.cli.run import run
 @options.shared
 def command(reference: Path, candidate: Path, data: str, **flags: Any) -> None:
     """Measure the drift between two models, from any tool."""
+    import_onnx_ir()
     from quantcli.api.compare import compare
 
     run(compare, reference, candidate, data, **flags)

@@ -4,7 +4,7 @@ import weakref
 import numpy as np
 import onnx_ir as ir
 import pytest
-from threadpoolctl import threadpool_info
+from threadpoolctl import threadpool_info, threadpool_limits
 
 from quantcli import ConfigError, InputError, ModelError, QuantcliError
 from quantcli.api import measure
@@ -153,6 +153,9 @@ def test_the_output_cannot_replace_the_data(tmp_path, data):
 
 def test_threads_limit_numpy_and_the_provider_may_be_short(tmp_path):
     config = resolve(None, "compare", threads=1, provider="cpu")
-    with open_job("compare", scaling(1.0).save(tmp_path), None, config) as job:
+    with (
+        threadpool_limits(2),
+        open_job("compare", scaling(1.0).save(tmp_path), None, config) as job,
+    ):
         assert {pool["num_threads"] for pool in threadpool_info()} <= {1}
         assert (job.runtime.threads, job.runtime.provider) == (1, "CPUExecutionProvider")

@@ -124,7 +124,8 @@ def test_sigterm_ends_the_jobs_and_leaves_no_verdict(project):
     assert sorted(path.name for path in project.out.rglob("*")) == ["log.txt", "net"]
 
 
-def test_a_crash_costs_one_job_and_keep_failed_keeps_the_model(project):
+def test_a_crash_costs_one_job_and_keep_failed_keeps_the_model(project, monkeypatch):
+    monkeypatch.setenv("OPENBLAS_NUM_THREADS", "2")
     project.write("""
         defaults: {model: net/model.onnx, data: net/eval, steps: fuse}
         jobs:

@@ -130,7 +130,8 @@ def test_a_terminal_gets_progress_and_a_closed_pipe_keeps_the_exit_code():
     assert b"Measuring drift" in shown and b"Error" not in shown
 
 
-def test_threads_also_limit_a_library_that_is_loaded_late(tmp_path):
+def test_threads_also_limit_a_library_that_is_loaded_late(tmp_path, monkeypatch):
+    monkeypatch.setenv("OPENBLAS_NUM_THREADS", "2")
     (tmp_path / "m.py").write_text(
         "def threads(a, b):\n    import scipy.linalg, threadpoolctl\n"
         "    return max(pool['num_threads'] for pool in threadpoolctl.threadpool_info())\n"
