@@ -22,7 +22,7 @@ SAMPLE = HERE.parents[1] / "sample_models" / "resnet_mini"
 COMMAND = (
     "calibrate model.onnx --data calib.npz --eval-data eval.npz -o model.int8.onnx --min-sqnr 25"
 )
-COLUMNS, LINE_PIXELS, SCALE = 104, 19, 1.5
+COLUMNS, LINE_PIXELS, SCALE = 104, 19, 1.25
 GREY, RED, GREEN, YELLOW = (220, 226, 232), (255, 122, 122), (86, 196, 125), (237, 169, 74)
 THEME = TerminalTheme((22, 27, 34), GREY, [GREY, RED, GREEN, YELLOW, GREY, GREY, GREY, GREY])
 FRAME = f"""<meta charset="utf-8"><body style="margin: 16px 20px; overflow: hidden;
@@ -36,7 +36,7 @@ def photograph(page: Path, width: int, height: int, name: str) -> None:
     chromium(*size, "--hide-scrollbars", f"--screenshot={raw}", page.as_uri())
     with Image.open(raw) as picture:
         few = picture.convert("RGB").quantize(
-            128, Image.Quantize.MAXCOVERAGE, dither=Image.Dither.NONE
+            255, Image.Quantize.MAXCOVERAGE, kmeans=1, dither=Image.Dither.NONE
         )
         few.save(HERE / name, optimize=True)
 
@@ -47,7 +47,7 @@ def main(folder: Path) -> None:
     reports = ["--report", "report.json", "--report", "report.html"]
     command = [sys.executable, "-m", "quantcli", *shlex.split(COMMAND), *reports]
     subprocess.run(command, cwd=folder, check=True)
-    photograph(folder / "report.html", 1160, 1200, "report.png")
+    photograph(folder / "report.html", 1160, 1400, "report.png")
 
     screen = Console(file=io.StringIO(), width=COLUMNS, record=True)
     screen.print(Text.assemble(("$ ", "green"), f"quantcli {COMMAND}\n"))
