@@ -2,7 +2,17 @@
 
 from quantcli.drift.record import KernelRecord
 from quantcli.graph.record import InspectionRecord, PortRecord, QuantizerRecord
-from quantcli.reports.blocks import Block, Cell, Histogram, Histograms, Profile, Table, number, share, size
+from quantcli.reports.blocks import (
+    Block,
+    Cell,
+    Histogram,
+    Histograms,
+    Profile,
+    Table,
+    number,
+    share,
+    size,
+)
 from quantcli.reports.views.calibration import scales
 from quantcli.reports.views.drift import decibels
 from quantcli.reports.views.summary import KERNEL_NAMES
