@@ -13,6 +13,11 @@ from quantcli.drift.baseline import Baseline, changes, regressions
 from quantcli.drift.gates import judge
 from quantcli.drift.record import SCHEMA_VERSION, KernelRecord, Measurements, Verdict
 
+_NOT_MEASURED = (
+    "The result is NOT CHECKED, since no output could be compared. If an output's size changed, "
+    "`exclude` the layers that decide it, such as a duration predictor and all that feeds it."
+)
+
 
 def conclude(
     job: Job,
@@ -38,6 +43,8 @@ def conclude(
         sections["changes"] = changes(job.baseline, now)
     if measured.drift:
         alerts = [*alerts, *advice.damage(measured.drift, job.command, job.config)]
+        if job.command == "calibrate" and all(output.problem for output in measured.drift.outputs):
+            alerts = [*alerts, _NOT_MEASURED]
         warnings = [*warnings, *advice.cautions(measured.drift, gates)]
     if measured.kernels and (calibration := sections.get("calibration")):
         warnings = [*warnings, *_simulated(calibration, measured.kernels)]

@@ -7,9 +7,10 @@ from pathlib import Path
 import onnx_ir as ir
 
 from quantcli.api.job import Job
+from quantcli.api.report import Result
 from quantcli.api.samples import Samples
 from quantcli.calibration.collect import Observing
-from quantcli.calibration.engine import Recipe
+from quantcli.calibration.engine import Engine, Recipe
 from quantcli.calibration.methods import ORDER
 from quantcli.calibration.record import RankRecord
 from quantcli.calibration.search import FLOAT, Goal, raised
@@ -59,9 +60,25 @@ def raise_tables(
     return config, tuple(ranks)
 
 
-def save_recipe(recipe: Recipe, path: Path) -> None:
-    """Write a config that pins every choice, and asks for no search."""
-    methods = Methods(**{name: name in recipe.methods for name in ORDER})
-    config = recipe.config.model_copy(update={"methods": methods})
+def pinned(recipe: Recipe, engine: Engine) -> Config:
+    """A config that holds every choice, and asks for no search."""
+    # The stem would change with the layers that were raised, so it is spelled out.
+    stem = engine.stem if "float_stem" in recipe.methods else []
+    methods = Methods(**{name: name in recipe.methods - {"float_stem"} for name in ORDER})
+    config = raised(recipe.config, dict.fromkeys(stem, FLOAT)).model_copy(
+        update={"methods": methods}
+    )
     config.model_fields_set.discard("tune")
+    return config
+
+
+def with_saved_config(result: Result, config: Config) -> Result:
+    """Write `config` beside a tuned model. An earlier model that stays keeps its own config."""
+    record = result.report.calibration
+    if result.output is None or record is None or record.tune is None:
+        return result
+    path = tuned_config_path(result.output)
     write_atomic(path, _HEADER + dump_config(config))
+    tune = record.tune.model_copy(update={"config_file": str(path)})
+    update = {"calibration": record.model_copy(update={"tune": tune})}
+    return Result(result.report.model_copy(update=update))

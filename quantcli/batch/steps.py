@@ -27,7 +27,7 @@ def run_steps(job: Job, folder: Path, threads: int) -> Receipt:
             output = work / str(number) / MODEL
             shown_as[str(output)] = f"the result of step {number}"
             reports.append(_call(job, step, current, output, threads))
-            if tuned := job.tuned_configs().get(number - 1):
+            if reports[-1].written and (tuned := job.tuned_configs().get(number - 1)):
                 files.append(folder / tuned)
                 reports[-1] = _with_tuned_config_at(reports[-1], files[-1])
             current = output if reports[-1].written else current

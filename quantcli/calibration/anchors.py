@@ -9,6 +9,7 @@ from dataclasses import replace
 import numpy as np
 
 from quantcli.calibration.equalisation import Equalised
+from quantcli.calibration.plan import Site, Span
 from quantcli.calibration.transform import Transform
 from quantcli.core.arithmetic import Grid
 from quantcli.core.samples import Array
@@ -17,7 +18,7 @@ from quantcli.core.samples import Array
 _FLAT_SHARE, _FLAT_WIDTH = 1 / 24, 1e-3
 _FEWEST_ROWS = 48
 # Scales may only grow, or they would clip; and by no more than this, or they would waste codes.
-MOST_GROWTH = 1.5
+_MOST_GROWTH = 1.5
 # A site that needs no other transform gets one if this share of its channels has a peak to move.
 _WORTH_A_NODE = 0.1
 
@@ -38,15 +39,15 @@ def flat_row(rows: Array) -> Array | None:
     return np.array(rows[order[start + run // 2]])
 
 
-def anchored(equalised: Equalised, grid: Grid) -> Transform | None:
+def anchored(site: Site, equalised: Equalised, grid: Grid) -> Transform | None:
     """The site's final transform, if it needs one."""
     transform, moved = equalised.transform, np.zeros(1, bool)
     if equalised.alone and (flat := flat_row(equalised.statistics.sample)) is not None:
-        transform, moved = _moved(transform, flat, grid)
+        transform, moved = _moved(transform, flat, grid, site.clamp)
     return transform if equalised.span is not None or moved.mean() >= _WORTH_A_NODE else None
 
 
-def _moved(transform: Transform, peak: Array, grid: Grid) -> tuple[Transform, Array]:
+def _moved(transform: Transform, peak: Array, grid: Grid, clamp: Span) -> tuple[Transform, Array]:
     step = transform.scale * np.float32(grid.scale)
     steps = (peak - (0 if transform.shift is None else transform.shift)) / step
     inside = (steps * grid.scale > grid.low) & (steps * grid.scale < grid.high)
@@ -55,5 +56,7 @@ def _moved(transform: Transform, peak: Array, grid: Grid) -> tuple[Transform, Ar
         offset = np.where(moved, (steps - np.rint(steps)) * step, 0)
         return replace(transform, shift=transform.shift + offset), moved
     growth = np.abs(steps) / np.maximum(np.floor(np.abs(steps)), 1)
-    moved &= (growth > 1) & (growth <= MOST_GROWTH)
+    moved &= (growth > 1) & (growth <= _MOST_GROWTH)
+    if any(0 < abs(limit) < np.inf for limit in clamp):  # a larger scale would widen the Clip
+        moved &= transform.scale * growth <= 1
     return replace(transform, scale=transform.scale * np.where(moved, growth, 1)), moved

@@ -19,8 +19,8 @@ def add_barriers(editor: edit.Editor, plan: Plan) -> None:
         planned = layers.get(node.name or "")
         if planned is None and edit.is_op(node, "Conv", "ConvTranspose", "Gemm"):
             _keep_in_float(editor, node)
-        elif planned is not None and planned.integer_bias and planned.output is None:
-            _keep_on_integers(editor, node)
+        elif planned is not None and planned.integer_bias:
+            _keep_on_integers(editor, node, planned.output is not None)
         elif edit.is_op(node, "QuantizeLinear") and (grid := _grid_of(node)) is not None:
             if grid.type.bits == 4:
                 _isolate(editor, node)
@@ -51,7 +51,7 @@ def _keep_in_float(editor: edit.Editor, layer: ir.Node) -> None:
         source = producer.inputs[0] if edit.is_op(producer, *_TRANSPARENT) else None
 
 
-def _keep_on_integers(editor: edit.Editor, layer: ir.Node) -> None:
+def _keep_on_integers(editor: edit.Editor, layer: ir.Node, gives_codes: bool) -> None:
     """A Relu or Clip that no quantizer can stand in for would make its layer run in float."""
     clamp = edit.sole_consumer(layer.outputs[0])
     if clamp is None or not edit.is_op(clamp, "Relu", "Clip"):
@@ -59,8 +59,17 @@ def _keep_on_integers(editor: edit.Editor, layer: ir.Node) -> None:
     result, (low, high) = absorbed_clamp(layer.outputs[0])
     reader = edit.sole_consumer(result)
     grid = _grid_of(reader) if reader and edit.is_op(reader, "QuantizeLinear") else None
-    if grid is None or grid.low < low or grid.high > high:
+    if grid is not None and low <= grid.low and grid.high <= high:
+        return
+    if not gives_codes or reader is None:
         _shield(editor, clamp)
+        return
+    # Rounding to the same grid before the clamp as after it changes nothing.
+    stem, parameters = f"{layer.name}_unclamped", reader.inputs[1:]
+    codes = editor.before(clamp, "QuantizeLinear", [layer.outputs[0], *parameters], stem)
+    clamp.replace_input_with(
+        0, editor.before(clamp, "DequantizeLinear", [codes, *parameters], stem)
+    )
 
 
 def _isolate(editor: edit.Editor, quantizer: ir.Node) -> None:

@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 import numpy as np
 import onnx_ir as ir
 
+from quantcli.calibration.record import CacheRecord
 from quantcli.calibration.requests import RowSample
 from quantcli.core.files import open_atomic
 from quantcli.core.hashes import code_hash
@@ -64,9 +65,8 @@ class Cache:
             file.write(_seal(path, payload.getbuffer()))
             file.write(payload.getbuffer())
 
-    def summary(self) -> str:
-        rebuilt = f", {self.rejected} stale or damaged and rebuilt" if self.rejected else ""
-        return f"{self.hits} statistics reused, {self.misses} collected{rebuilt}"
+    def record(self) -> CacheRecord:
+        return CacheRecord(reused=self.hits, collected=self.misses, rebuilt=self.rejected)
 
     def _path(self, scope: str, key: str) -> Path:
         # Not .npz, or a cache inside a data folder would be taken for samples.

@@ -37,21 +37,22 @@ class Engine:
         plain = config.model_copy(update={"overrides": (), "exclude": ()})
         lower_batch_norms(self.model, plain)
         self._decoders = frozenset(node.name or "" for node in decoder_nodes(self.model))
-        self._usual = self.draft(plain)
-        tensors = [site.tensor for site in self._usual.sites]
-        tensors += [planned.layer.input.name or "" for planned in self._usual.layers]
+        usual = self._draft(plain)
+        self.draft = usual if config == plain else self._draft(config)
+        tensors = [site.tensor for site in usual.sites]
+        tensors += [planned.layer.input.name or "" for planned in usual.layers]
         self.collector = Collector(self.model, observing, tensors)
         self._solver = Solver(self.collector, config.seed, observing.runtime.cores)
 
-    def draft(self, config: Config) -> Plan:
+    def _draft(self, config: Config) -> Plan:
         """The plan, as far as it can be known without data."""
         return make_plan(self.model, config, self._decoders)
 
     @cached_property
     def stem(self) -> list[str]:
         """The layers that the method `float_stem` leaves in float."""
-        self.collector.gather(requests(self._usual, frozenset()))
-        return stem.stem_of(self._usual, self.collector)
+        self.collector.gather(requests(self.draft, frozenset()))
+        return stem.stem_of(self.draft, self.collector)
 
     def solve(self, recipe: Recipe, skip: frozenset[str] = frozenset()) -> Solution:
         """Plan without the nodes in `skip` and those that the statistics rule out, and solve."""

@@ -21,12 +21,12 @@ from quantcli.core.progress import track
 from quantcli.core.samples import Array
 from quantcli.core.statistics import FOLDS, ChannelStatistics, Histogram
 
-STRENGTHS = (0.35, 0.5, 0.65, 0.8, 1.0)
+_STRENGTHS = (0.35, 0.5, 0.65, 0.8, 1.0)
 # A channel that barely fired may do so on new data, so ranges are floored at a quantile.
-FLOORS = (0.1, 0.5, 0.9)
-OUTLIER_COUNTS = (4, 16)
+_FLOORS = (0.1, 0.5, 0.9)
+_OUTLIER_COUNTS = (4, 16)
 # A transform may cost a node at run time, so it has to cut the expected noise by these factors.
-SCALE_PRICE, SHIFT_PRICE, OUTLIER_PRICE = 1.1, 1.15, 1.6
+_SCALE_PRICE, _SHIFT_PRICE, _OUTLIER_PRICE = 1.1, 1.15, 1.6
 _WIDEST_RATIO = 4096
 
 
@@ -155,7 +155,7 @@ def _candidates(
     def priced(scale: Array, price: float) -> _Candidate:
         found = [member.best(scale[:, region.channels[member.site]]) for member in members]
         noises, spans = zip(*found, strict=True)
-        return _Candidate(price * SHIFT_PRICE**shifted * sum(noises), scale[0], members, spans)
+        return _Candidate(price * _SHIFT_PRICE**shifted * sum(noises), scale[0], members, spans)
 
     reach = np.zeros((len(members[0].reach), region.size))
     for member in members:
@@ -164,10 +164,10 @@ def _candidates(
     yield priced(np.ones_like(reach), 1.0)
     if not reach[0].any():
         return
-    floors = np.maximum(np.quantile(reach[0, reach[0] > 0], FLOORS), 1 / _WIDEST_RATIO)
-    counts = [0, *(n for n in OUTLIER_COUNTS if splits and n <= region.size / 32)]
+    floors = np.maximum(np.quantile(reach[0, reach[0] > 0], _FLOORS), 1 / _WIDEST_RATIO)
+    counts = [0, *(n for n in _OUTLIER_COUNTS if splits and n <= region.size / 32)]
     loudest = np.argsort(-reach, kind="stable")
-    for count, floor, strength in itertools.product(counts, floors, STRENGTHS):
+    for count, floor, strength in itertools.product(counts, floors, _STRENGTHS):
         scale = np.maximum(reach, floor) ** strength
         np.put_along_axis(scale, loudest[:, :count], 0, axis=1)
-        yield priced(scale, SCALE_PRICE * OUTLIER_PRICE ** (count > 0) * 1.01**count)
+        yield priced(scale, _SCALE_PRICE * _OUTLIER_PRICE ** (count > 0) * 1.01**count)

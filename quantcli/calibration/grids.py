@@ -68,7 +68,7 @@ class Grids:
             if len(tied) == 1:
                 grid = _within_clamp(grid, tied[0].clamp, symmetric)
             for site, found in zip(tied, ranges, strict=True):
-                transform = anchored(equalised[site], grid) if site in equalised else None
+                transform = anchored(site, equalised[site], grid) if site in equalised else None
                 solved[site] = SolvedSite(grid, transform, found.histogram, found.alphas)
         return solved
 

@@ -14,11 +14,13 @@ from quantcli.core.samples import Array
 from quantcli.core.statistics import ChannelStatistics
 
 # How far the grid may reach beyond the extremes that were seen.
-MARGINS = np.array([1.0, 1.1, 1.2, 1.35, 1.5, 1.75, 2.0])
+_MARGINS = np.array([1.0, 1.1, 1.2, 1.35, 1.5, 1.75, 2.0])
 # Only a channel's one largest excess is known, and clipping does more harm than rounding.
-CLIPPING_WEIGHT = 4.0
+_CLIPPING_WEIGHT = 4.0
 # Error-compensated rounding leaves about this much of the weights' rounding noise.
-ROUNDING_RESIDUE = 0.4
+_ROUNDING_RESIDUE = 0.4
+# Of a constant channel, a shift would leave only float32's own noise to spread over the grid.
+_LEAST_REACH = 1e-3
 _COLUMNS = 64
 
 
@@ -40,7 +42,7 @@ class Reader:
         peaks = np.abs(some).reshape(groups, -1, layer.taps, some.shape[2]).max(2)
         energy = np.einsum("gkn,gkn->gk", matrix, matrix).reshape(-1, layer.taps).sum(1)
         levels = planned.weights.type.high * (0.8 if planned.weights.pair_bound else 1)
-        coarseness = ROUNDING_RESIDUE * layer.taps * width / some.shape[2] / levels**2 / 12
+        coarseness = _ROUNDING_RESIDUE * layer.taps * width / some.shape[2] / levels**2 / 12
         return cls(peaks, energy.astype(np.float64), coarseness)
 
     def weight_noise(self, scale: Array, variance: Array) -> float:
@@ -68,7 +70,11 @@ class SiteNoise:
         low = np.stack([lows[view].min(0) for view in views], dtype=float)
         high = np.stack([highs[view].max(0) for view in views], dtype=float)
         self.centre = (low + high) / 2 if shifted else np.zeros_like(low)
-        self._low, self._high = low - self.centre, high - self.centre
+        least = _LEAST_REACH * np.abs(self.centre)
+        self._low, self._high = (
+            np.minimum(low - self.centre, -least),
+            np.maximum(high - self.centre, least),
+        )
         self._left_out = [x[: len(views) - 1] - self.centre[1:] for x in (lows, highs)]
         self._variance = seen.variance + 1e-30
 
@@ -90,14 +96,14 @@ class SiteNoise:
         if self._symmetric and low[0] < 0:
             high = np.maximum(high, -low)
             low = -high
-        margins = MARGINS if len(scale) > 1 else MARGINS[3:4]
+        margins = _MARGINS if len(scale) > 1 else _MARGINS[3:4]
         step = (high[0] - low[0]) * margins / ((1 << self.site.scheme.bits) - 1)
         noise = step**2 / 12 * (scale[0] ** 2 @ self._importance)
         if len(scale) > 1:
             above = self._left_out[1] - margins[:, None, None] * (high * scale)[1:]
             below = margins[:, None, None] * (low * scale)[1:] - self._left_out[0]
             excess = np.maximum(np.maximum(above, below), 0) ** 2 * (scale[1:] > 0)
-            noise += CLIPPING_WEIGHT * excess.sum(1) @ self._importance / self.seen.count
+            noise += _CLIPPING_WEIGHT * excess.sum(1) @ self._importance / self.seen.count
         weights = sum(
             reader.weight_noise(scale[0], self._variance) / (self._variance @ reader.energy + 1e-60)
             for reader in self._readers

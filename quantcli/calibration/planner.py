@@ -19,6 +19,7 @@ from quantcli.graph import taps
 from quantcli.graph.edit import is_op
 
 _DEFAULT_BLOCK = 32
+_LARGE = 1 << 16
 # Operators whose weights can be much of a model, but which have no QDQ form.
 _OTHER_WEIGHTED = ("LSTM", "GRU", "RNN", "Einsum", "DeformConv")
 
@@ -46,23 +47,36 @@ def make_plan(
     choices: dict[ir.Node, _Choice] = {}
     candidates: dict[ir.Node, ActivationScheme] = {}
     left: list[FloatRecord] = []
+    refused = refused or {}
     for node in model.graph.all_nodes():
         name = node.name or ""
         is_layer = is_op(node, *LAYER_TYPES, *_OTHER_WEIGHTED)
+        if name not in skip and not is_layer and (held := _large_constant(node)):
+            note = f"its constant {held.name!r} is not the weight of a layer"
+            left.append(FloatRecord(name=name, op_type=node.op_type, reason=note))
         if name in skip or not (is_layer or has_integer_form(node)):
             continue
-        reason = (refused or {}).get(name) or _ruled_out(node, config, owner_of)
+        reason = refused.get(name) or _ruled_out(node, config, owner_of)
         settings = settings_for(config, [name], [node.op_type])
         layer = (reason or read_layer(node)) if is_layer else None
         if isinstance(layer, Layer):
             choices[node] = _choose(layer, settings, target)
         elif not reason and _is_candidate(node, config) and (scheme := _static(settings, target)):
             candidates[node] = scheme
-        elif why := layer or (refused or {}).get(name):
+        elif why := layer or refused.get(name):
             left.append(FloatRecord(name=name, op_type=node.op_type, reason=why))
     left.sort(key=lambda record: record.reason == WEIGHTLESS)  # the least news last
     operators = _integer_operators(candidates, choices, config)
     return _assemble(choices, operators, left, config, target)
+
+
+def _large_constant(node: ir.Node) -> ir.Value | None:
+    """Such as a position embedding. Tables have a report of their own."""
+    for value in () if is_op(node, "Gather") else node.inputs:
+        tensor = value.const_value if value else None
+        if tensor is not None and tensor.dtype.is_floating_point() and tensor.size >= _LARGE:
+            return value
+    return None
 
 
 def _ruled_out(node: ir.Node, config: Config, owner_of: dict[ir.Graph, ir.Node]) -> str | None:

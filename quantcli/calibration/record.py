@@ -91,6 +91,14 @@ class TuneRecord(_Record):
     config_file: str | None
 
 
+class CacheRecord(_Record):
+    """Counts of statistics. Those that were `rebuilt` had been stored, but were damaged."""
+
+    reused: int
+    collected: int
+    rebuilt: int
+
+
 class CalibrationRecord(_Record):
     """Layers are in graph order."""
 
@@ -98,10 +106,10 @@ class CalibrationRecord(_Record):
     """How many samples the statistics came from."""
     steering_samples: int
     """How many further samples choices were judged on."""
-    cache: str | None
-    layers: tuple[LayerRecord, ...] = ()
-    activations: tuple[ActivationRecord, ...] = ()
+    cache: CacheRecord | None
+    layers: tuple[LayerRecord, ...]
+    activations: tuple[ActivationRecord, ...]
     """Quantized tensors that are neither the input nor the output of a layer."""
-    left_in_float: tuple[FloatRecord, ...] = ()
+    left_in_float: tuple[FloatRecord, ...]
     methods: tuple[MethodRecord, ...]
     tune: TuneRecord | None = None

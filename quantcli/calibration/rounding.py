@@ -10,8 +10,8 @@ from quantcli.core.samples import Array
 
 _BLOCK = 64
 _SHRINKS = (1.0, 0.95, 0.9, 0.85, 0.8, 0.7)
-DAMPING = 0.01
-SCARCITY = 0.1
+_DAMPING = 0.01
+_SCARCITY = 0.1
 
 
 @dataclass(frozen=True)
@@ -115,7 +115,7 @@ def factorise(rows: Array) -> Feedback:
     moments = np.stack([x.T @ x for x in rows]) if groups == 1 else rows.mT @ rows
     moments /= count
     # Few rows show correlations that are not there; shrink towards the diagonal to match.
-    ridge = (DAMPING + SCARCITY * depth / count) * (variance + 0.1 * variance.mean(1)[:, None])
+    ridge = (_DAMPING + _SCARCITY * depth / count) * (variance + 0.1 * variance.mean(1)[:, None])
     ridge += 1e-4 * np.square(mean).mean(2) + 1e-20
     moments += mean.mT * mean
     moments[:, np.arange(depth), np.arange(depth)] += ridge

@@ -78,7 +78,8 @@ class Search:
         self._tried: list[tuple[float, Levels]] = []
         self._timed_out = False
 
-    def run(self) -> tuple[Recipe, TuneRecord]:
+    def run(self, tables: Sequence[RankRecord]) -> tuple[Recipe, TuneRecord]:
+        """`tables` were raised before the search, and head the ranking."""
         effects: dict[str, float] = {}
         levels: Levels = {}
         if not (met := self._holds(levels)):
@@ -94,7 +95,7 @@ class Search:
             met=met,
             timed_out=self._timed_out,
             trials=len(self._tried),
-            ranking=tuple(ranking),
+            ranking=(*tables, *ranking),
             config_file=None,
         )
         return self._with(levels), record

@@ -100,7 +100,7 @@ def test_a_stale_cache_is_not_used(calibrate, change, monkeypatch):
     calibrate()
     change(monkeypatch)
     content, passes, told = calibrate()
-    assert passes == 1 and told.startswith("0 statistics reused")
+    assert passes == 1 and told.reused == 0
     assert content == calibrate(cache=None)[0]
 
 

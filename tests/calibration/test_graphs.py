@@ -158,3 +158,50 @@ def test_patches_times_the_weight_are_the_convolution(attributes):
     want = run(net.proto(), [batch])[0]["y"].transpose(0, 2, 3, 1).reshape(-1, 5)
     rows = sample_rows(batch["x"], Window.of(net.ir().graph[0], (3, 2)), 10_000, net.rng)
     np.testing.assert_allclose(rows @ weight.reshape(5, -1).T, want, atol=1e-4)
+
+
+@pytest.mark.parametrize("effort", ["fast", "balanced"])
+def test_a_relu_that_shares_a_signed_grid_keeps_its_layer_on_integers(tmp_path, effort):
+    net = Net("signed")
+    x = net.image()
+    both = net.op("Concat", net.op("Relu", net.conv(x, 4, 8)), net.conv(x, 4, 8), axis=1)
+    net.output(net.conv(both, 16, 4))
+    result = calibrated(net, tmp_path, effort=effort)
+    assert result.kernels["QLinearConv"] == 3
+    assert result.sqnr_db > 32
+
+
+def test_relu6_still_clips_at_six_after_equalisation(tmp_path):
+    net, sizes = Net("relu6"), np.geomspace(0.1, 8, 16)
+
+    def padded(rng, shape):
+        return np.where(np.arange(8) < 4, rng.normal(size=shape), 0)
+
+    x = net.input("x", ["batch", 4, 8, 8], padded)
+    weight = net.const(net.kernel(4, 16) * sizes[:, None, None, None])
+    x = net.op("Conv", x, weight, net.const(np.linspace(0.003, 0.06, 16)))
+    x = net.op("Clip", x, net.const(0.0), net.const(6.0))
+    net.output(
+        net.op("Conv", x, net.const(net.kernel(16, 8) / np.minimum(sizes, 3)[:, None, None]))
+    )
+    result = calibrated(net, tmp_path, methods={"equalisation": True})
+    assert result.report.kernels.integer_share == 1
+    assert result.sqnr_db > 32
+
+
+def test_a_large_constant_that_is_no_weight_is_listed(tmp_path):
+    net = Net("positions")
+    x = net.dense(net.input("x", [1, 1024, 8]), 8, 64)
+    net.output(net.op("Add", x, net.random(1024, 64, name="positions"), out="placed"))
+    assert "'positions'" in calibrated(net, tmp_path, effort="fast").reasons["/placed"]
+
+
+def test_a_random_model_is_measured_with_equal_seeds(tmp_path):
+    net = Net("random")
+    x = net.input("x", [64, 16])
+    net.output(net.dense(net.op("Add", x, net.op("RandomNormalLike", x)), 16, 8))
+    result = calibrated(net, tmp_path)
+    assert result.report.drift.outputs[0].sqnr_db > 30
+    assert not any(
+        a.name == "seed" for n in onnx.load(result.output).graph.node for a in n.attribute
+    )

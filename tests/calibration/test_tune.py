@@ -48,7 +48,9 @@ def test_a_gate_that_holds_needs_no_search(source, tmp_path):
 
 
 def test_gates_that_cannot_hold_fail_with_the_closest_result(source, tmp_path):
+    (tmp_path / "out.tuned.yaml").write_text("an earlier model's")
     run = calibrated(source, tmp_path, gates={"min_sqnr_db": 300}, tune=TUNE)
+    assert (tmp_path / "out.tuned.yaml").read_text() == "an earlier model's"
     assert not (run.report.passed or run.report.calibration.tune.met or run.output.exists())
     assert run.report.gates[0].value > 60
 

@@ -3,8 +3,8 @@ import pickle
 import numpy as np
 import pytest
 
-from quantcli.core.threads import ahead
 from quantcli.core.statistics import ChannelStatistics, Histogram
+from quantcli.core.threads import ahead
 
 
 @pytest.mark.parametrize("shape", [(4, 100), (3, 40_009), (2, 16, 64, 64), (50_000,)])

@@ -9,7 +9,7 @@ from quantcli.core.samples import Array
 _FRACTIONS = np.geomspace(1, 1 / 128, 128)
 # Rounding errors are independent and average out downstream. Clipping errors all point one way
 # and fall on the values that carry most meaning, so each unit of them does more harm.
-CLIPPING_WEIGHT = 8.0
+_CLIPPING_WEIGHT = 8.0
 
 
 def mse(seen: Observation) -> Span:
@@ -19,7 +19,7 @@ def mse(seen: Observation) -> Span:
 
 def cautious_mse(seen: Observation) -> Span:
     """The same, with clipping weighted above rounding."""
-    return _best_span(seen, CLIPPING_WEIGHT if seen.bits >= 8 else 1.0)
+    return _best_span(seen, _CLIPPING_WEIGHT if seen.bits >= 8 else 1.0)
 
 
 def _best_span(seen: Observation, clipping_weight: float) -> Span:

@@ -35,8 +35,11 @@ def facts(record: CalibrationRecord) -> list[tuple[str, str | Cell]]:
         if record.steering_samples:
             text += f", and {record.steering_samples:,} more to check choices on"
         rows.append(("Fitted on", text))
-    if record.cache:
-        rows.append(("Cache", record.cache))
+    if cache := record.cache:
+        rebuilt = f", {cache.rebuilt} damaged and rebuilt" if cache.rebuilt else ""
+        rows.append(
+            ("Cache", f"{cache.reused} statistics reused, {cache.collected} collected{rebuilt}")
+        )
     if record.methods:
         rows.append(("Methods", ", ".join(map(_method, record.methods))))
     return rows
