@@ -19,7 +19,7 @@ def add_barriers(editor: edit.Editor, plan: Plan) -> None:
         planned = layers.get(node.name or "")
         if planned is None and edit.is_op(node, "Conv", "ConvTranspose", "Gemm"):
             _keep_in_float(editor, node)
-        elif planned is not None and planned.integer_bias:
+        elif planned is not None and planned.fuses:
             _keep_on_integers(editor, node, planned.output is not None)
         elif edit.is_op(node, "QuantizeLinear") and (grid := _grid_of(node)) is not None:
             if grid.type.bits == 4:

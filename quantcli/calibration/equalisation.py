@@ -26,7 +26,7 @@ _STRENGTHS = (0.35, 0.5, 0.65, 0.8, 1.0)
 _FLOORS = (0.1, 0.5, 0.9)
 _OUTLIER_COUNTS = (4, 16)
 # A transform may cost a node at run time, so it has to cut the expected noise by these factors.
-_SCALE_PRICE, _SHIFT_PRICE, _OUTLIER_PRICE = 1.1, 1.15, 1.6
+_SCALE_PRICE, _SHIFT_PRICE, _OUTLIER_PRICE = 1.1, 1.15, 1.3
 _WIDEST_RATIO = 4096
 
 

@@ -14,7 +14,7 @@ from quantcli.core.targets import TARGETS
 ORDER = ("equalisation", "outliers", "rounding", "bias_correction", "float_stem")
 _STEM = frozenset({"float_stem"})
 # Float layers may be slower, so they are only for a model that needs them, and for a clear gain.
-_STEM_BELOW_DB, _STEM_GAIN_DB = 30.0, 1.0
+_STEM_BELOW_DB, _STEM_GAIN_DB = 30.0, 0.5
 
 
 def requested(config: Config) -> tuple[Methods, Methods]:

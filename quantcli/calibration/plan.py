@@ -61,6 +61,8 @@ class LayerPlan:
     input: Site | None
     output: Site | None
     dynamic: bool
+    # The target is expected to run it on an integer kernel, with static scales.
+    fuses: bool
     integer_bias: bool
     # Other layers read the same weight, so changing it for this one would store it twice.
     shared: bool

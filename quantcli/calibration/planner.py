@@ -67,7 +67,8 @@ def make_plan(
             left.append(FloatRecord(name=name, op_type=node.op_type, reason=why))
     left.sort(key=lambda record: record.reason == WEIGHTLESS)  # the least news last
     operators = _integer_operators(candidates, choices, config)
-    return _assemble(choices, operators, left, config, target)
+    free_sizes = any(map(_has_free_size, model.graph.inputs))
+    return _assemble(choices, operators, left, config, free_sizes)
 
 
 def _large_constant(node: ir.Node) -> ir.Value | None:
@@ -158,8 +159,9 @@ def _assemble(
     operators: dict[ir.Node, ActivationScheme],
     left: list[FloatRecord],
     config: Config,
-    target: Target,
+    free_sizes: bool,
 ) -> Plan:
+    target = TARGETS[config.target]
     table = SiteTable(_static(config, target))
     for choice in choices.values():
         layer = choice.layer
@@ -174,20 +176,34 @@ def _assemble(
             table.write(layer.node, layer.output, choice.scheme, layer.channel_axis)
     table.add_operators(operators)
     uses = Counter(choice.layer.weight for choice in choices.values())
-    layers = tuple(
-        LayerPlan(
-            choice.layer,
-            _weight_scheme(choice, target),
-            table.input_of(node, choice.layer.input),
-            table.output_of(node),
-            choice.dynamic,
-            choice.is_integer and target.integer_bias and node.op_type != "ConvTranspose",
-            shared=uses[choice.layer.weight] > 1,
+    layers = []
+    for node, choice in choices.items():
+        layer = choice.layer
+        fuses = choice.is_integer and target.integer_bias and node.op_type != "ConvTranspose"
+        layers.append(
+            LayerPlan(
+                layer,
+                _weight_scheme(choice, target),
+                table.input_of(node, layer.input),
+                table.output_of(node),
+                choice.dynamic,
+                fuses,
+                integer_bias=fuses and not (free_sizes and _takes_float_bias(layer)),
+                shared=uses[layer.weight] > 1,
+            )
         )
-        for node, choice in choices.items()
-    )
     planned = table.operator_plans()
-    return Plan(target, layers, planned, table.sites(), table.ties(), tuple(left))
+    return Plan(target, tuple(layers), planned, table.sites(), table.ties(), tuple(left))
+
+
+def _has_free_size(value: ir.Value) -> bool:
+    return not all(isinstance(dim, int) and dim >= 0 for dim in value.shape or ())
+
+
+def _takes_float_bias(layer: Layer) -> bool:
+    """It is faster, but on a matrix or a fixed shape the runtime would make a float Gemm of it."""
+    x = layer.input
+    return layer.op_type == "MatMul" and len(x.shape or ()) > 2 and _has_free_size(x)
 
 
 def _weight_scheme(choice: _Choice, target: Target) -> WeightScheme:

@@ -7,7 +7,9 @@ from quantcli.calibration.plan import LayerPlan, Plan
 from quantcli.calibration.requests import Values
 
 REASON = "it is in the float stem, where quantizing costs most accuracy and saves least"
-_MOST_WEIGHTS, _MOST_WORK = 0.02, 0.15
+_MOST_WEIGHTS, _MOST_WORK = 0.02, 0.06
+# Where float operators follow, a layer in float also saves the conversions around it.
+_COST_AMONG_FLOATS = 1 / 3
 
 
 def stem_of(plan: Plan, collector: Collector) -> list[str]:
@@ -15,9 +17,12 @@ def stem_of(plan: Plan, collector: Collector) -> list[str]:
     work = [_products(planned, collector) for planned in plan.layers]
     spare_work = _MOST_WORK * sum(work)
     spare_weights = _MOST_WEIGHTS * sum(planned.layer.size for planned in plan.layers)
+    among_integers = {x.input for x in plan.layers}
+    among_integers |= {site for operator in plan.operators for site in operator.inputs.values()}
     stem = []
     for planned, products in zip(plan.layers, work, strict=True):
-        spare_work, spare_weights = spare_work - products, spare_weights - planned.layer.size
+        spare_work -= products * (1 if planned.output in among_integers else _COST_AMONG_FLOATS)
+        spare_weights -= planned.layer.size
         if planned.layer.op_type != "Conv" or not products or min(spare_work, spare_weights) < 0:
             break
         stem.append(planned.layer.name)

@@ -119,7 +119,7 @@ def test_a_damaged_file_is_rebuilt(calibrate, damage):
     first, second, *_ = stored()
     first.write_bytes(damage(first.read_bytes(), second.read_bytes()))
     again, passes, told = calibrate()
-    assert (again, passes) == (content, 1) and "1 stale or damaged" in told
+    assert (again, passes) == (content, 1) and told.rebuilt == 1
     assert calibrate()[:2] == (content, 0)
 
 

@@ -191,7 +191,7 @@ def test_relu6_still_clips_at_six_after_equalisation(tmp_path):
 
 def test_a_large_constant_that_is_no_weight_is_listed(tmp_path):
     net = Net("positions")
-    x = net.dense(net.input("x", [1, 1024, 8]), 8, 64)
+    x = net.op("Tanh", net.dense(net.input("x", [1, 1024, 8]), 8, 64))
     net.output(net.op("Add", x, net.random(1024, 64, name="positions"), out="placed"))
     assert "'positions'" in calibrated(net, tmp_path, effort="fast").reasons["/placed"]
 
