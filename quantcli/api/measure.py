@@ -7,7 +7,6 @@ from itertools import chain
 from pathlib import Path
 
 import onnx_ir as ir
-import onnxruntime as ort
 
 from quantcli.api.job import Job
 from quantcli.core.errors import ModelError
@@ -18,11 +17,9 @@ from quantcli.drift.compare import compare, measure_latency
 from quantcli.drift.outputs import Outputs, Recording, run_outputs
 from quantcli.drift.record import KernelRecord, LayerKernel, Measurements, Origin
 from quantcli.fusion.chance import is_random, seeded
-from quantcli.graph import kernels, storage
-from quantcli.graph.session import Runtime, Session, session_options
+from quantcli.graph import kernels
+from quantcli.graph.session import Runtime, Session, options_for
 
-# Packing weights for speed makes a private copy of them, which a large model cannot afford.
-_UNPACKED_FROM_BYTES = 1 << 30
 # Two models this small can be loaded together, which saves writing the outputs of one to disk.
 _TOGETHER_BELOW_BYTES = 16 << 20
 # Outputs beyond this, such as a language model's logits, cost more to keep than the model does.
@@ -40,7 +37,7 @@ class Candidate:
     @property
     def session(self) -> Session:
         if self._session is None:
-            options = _options(self._model, self._runtime)
+            options = options_for(self._model, self._runtime)
             if self._needs_optimized_graph() and self._can_save_graph():
                 kernels.save_optimized(options, self._model, self._optimized)
             with step("Loading the result"):
@@ -89,7 +86,7 @@ class Reference:
     def __init__(self, job: Job, batches: Sequence[Batch], timed: bool) -> None:
         model = seeded(job.source.model)
         with step("Loading the original"):
-            session = Session(model, job.runtime, options=_options(model, job.runtime, timed))
+            session = Session(model, job.runtime, options=options_for(model, job.runtime, timed))
         self.session = session if timed else None
         self.outputs: Iterable[Outputs] = run_outputs(session, batches)
         if timed or job.source.stored_bytes < _TOGETHER_BELOW_BYTES:
@@ -139,11 +136,3 @@ def check_original(job: Job, batches: Sequence[Batch]) -> None:
             original.run(batch)
     except ModelError as error:
         raise ModelError(f"{job.source.path}: {error}") from error
-
-
-def _options(model: ir.Model, runtime: Runtime, timed: bool = False) -> ort.SessionOptions:
-    options = session_options(runtime)
-    weight_bytes = sum(tensor.nbytes for _, tensor in storage.initializers(model))
-    if weight_bytes >= _UNPACKED_FROM_BYTES and not timed:
-        options.add_session_config_entry("session.disable_prepacking", "1")
-    return options

@@ -13,7 +13,7 @@ from quantcli.calibration.collect import Observing
 from quantcli.calibration.engine import Engine, Recipe
 from quantcli.calibration.methods import ORDER
 from quantcli.calibration.record import RankRecord
-from quantcli.calibration.search import FLOAT, Goal, raised
+from quantcli.calibration.search import FLOAT, Goal, raised, slack
 from quantcli.calibration.steering import Steering
 from quantcli.calibration.tables import with_compressed_tables
 from quantcli.config.calibration import Methods
@@ -23,7 +23,7 @@ from quantcli.core.files import write_atomic
 from quantcli.core.samples import Batch
 from quantcli.data.split import count_samples, joined, split
 
-_FITTED_SAMPLES = 64
+_MOST_SAMPLES = 256
 _HEADER = "# Written by `quantcli calibrate --tune`. With the same data it gives the same model.\n"
 
 
@@ -33,12 +33,16 @@ def tuned_config_path(output: Path) -> Path:
 
 
 def goal_of(job: Job, samples: Samples, steer: Callable[[Sequence[Batch]], Steering]) -> Goal:
-    """The samples set aside are too few to judge a gate on, so some fitted ones join them."""
-    fitted = samples.fitting
-    if (count := count_samples(fitted)) > _FITTED_SAMPLES:
-        fitted = split(fitted, _FITTED_SAMPLES / count, job.config.seed)[1] or fitted
+    """The samples set aside are too few to judge a gate on, so fitted ones serve as well."""
+    fitted, seed = samples.fitting, job.config.seed
+    if (count := count_samples(fitted)) > _MOST_SAMPLES:
+        fitted = split(fitted, _MOST_SAMPLES / count, seed)[1] or fitted
+    searched, rest = split(fitted, 0.45, seed)
+    others = joined(samples.steering, rest)
     deadline = time.monotonic() + job.config.tune.time_limit
-    return Goal(job.config, job.metrics, steer(joined(samples.steering, fitted)), deadline)
+    return Goal(
+        job.config, job.metrics, steer(searched), steer(others) if others else None, deadline
+    )
 
 
 def raise_tables(
@@ -50,8 +54,7 @@ def raise_tables(
         compressed, record = with_compressed_tables(model, config, observing)
         if not record.tables:
             break
-        drift = goal.samples.drift(compressed, goal.metrics, config.seed)
-        if goal.slack(drift) >= 0:
+        if slack(goal.verdicts(compressed, goal.samples)) >= 0:
             break
         worst = min(record.tables, key=lambda table: table.sqnr_db)
         effect = goal.samples.score(compressed).db

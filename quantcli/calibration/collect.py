@@ -15,7 +15,7 @@ from quantcli.core.progress import track
 from quantcli.core.samples import Batch
 from quantcli.core.threads import ahead
 from quantcli.fusion.chance import seeded
-from quantcli.graph.session import Runtime, Session
+from quantcli.graph.session import Runtime, Session, options_for
 from quantcli.graph.taps import tapped
 
 S = TypeVar("S")
@@ -75,7 +75,7 @@ class Collector:
             rng = np.random.default_rng([self._seed, zlib.crc32(request.key.encode())])
             by_tensor[request.tensor].append((request, found[request.key], rng))
         model, outputs = tapped(self._model, dict.fromkeys((*self._usual_tensors, *by_tensor)))
-        session = Session(seeded(model), self._runtime)
+        session = Session(seeded(model), self._runtime, options=options_for(model, self._runtime))
         names = [outputs[tensor] for tensor in by_tensor]
         running = (
             session.run(batch, names) for batch in track(self._batches, "Observing activations")

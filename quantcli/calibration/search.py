@@ -4,6 +4,8 @@ import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
+import onnx_ir as ir
+
 from quantcli.calibration.engine import Engine, Recipe
 from quantcli.calibration.record import RankRecord, TuneRecord
 from quantcli.calibration.steering import Steering
@@ -11,11 +13,12 @@ from quantcli.calibration.summary import summarise
 from quantcli.config.calibration import Override
 from quantcli.config.matching import exact
 from quantcli.config.schema import Config
+from quantcli.core.errors import DataError
 from quantcli.core.progress import step, track
 from quantcli.core.targets import TARGETS
 from quantcli.drift.gates import judge_drift
 from quantcli.drift.metric import Metric
-from quantcli.drift.record import DriftRecord, Verdict
+from quantcli.drift.record import Verdict
 
 # onnxruntime only simulates 16-bit activations, so float ones are both faster and more exact.
 _ACTIVATIONS, _WIDE, FLOAT = "float activations", "16-bit", "float"
@@ -24,6 +27,9 @@ _BITS = {
     _WIDE: {"weights": 16, "activations": "float"},
 }
 _RANKING_SHARE_OF_TIME = 0.5
+# The margin to keep, in units of a measure's distance to the bad end of its 95% interval. One is
+# for chance, and one for the search's habit of picking what was lucky.
+_DOUBTS = 2
 
 # The level that each raised layer is at, by name.
 Levels = Mapping[str, str]
@@ -31,31 +37,38 @@ Levels = Mapping[str, str]
 
 @dataclass(frozen=True)
 class Goal:
-    """The gates, what they are judged on, and by when."""
+    """The gates, what they are judged on, and by when.
+
+    A search favours whatever was lucky on its `samples`, so its answer has to hold on `others` too.
+    """
 
     config: Config
     metrics: Sequence[Metric]
     samples: Steering
+    others: Steering | None
     deadline: float
 
-    def slack(self, drift: DriftRecord) -> float:
-        """The least relative margin of any gate; negative where one fails or could on new data."""
-        return min(map(_slack, judge_drift(self.config.gates, drift)))
+    def verdicts(self, model: ir.Model, samples: Steering) -> tuple[Verdict, ...]:
+        return judge_drift(self.config.gates, samples.drift(model, self.metrics, self.config.seed))
 
     @property
     def is_late(self) -> bool:
         return time.monotonic() > self.deadline
 
 
-def _slack(verdict: Verdict) -> float:
-    """The gate has to hold on other samples too, so the worse end of its interval counts."""
+def slack(verdicts: Sequence[Verdict], doubts: float = _DOUBTS) -> float:
+    """The least relative margin of any gate; negative where one fails, or could on new data."""
+    return min(_slack(verdict, doubts) for verdict in verdicts)
+
+
+def _slack(verdict: Verdict, doubts: float) -> float:
     if verdict.margin is None or verdict.value is None or verdict.limit is None:
         return -float("inf")
     doubt = 0.0
     if verdict.interval is not None:
         low, high = verdict.interval
         doubt = verdict.value - low if verdict.gate.startswith("min") else high - verdict.value
-    return (verdict.margin - max(doubt, 0)) / (abs(verdict.limit) or 1)
+    return (verdict.margin - doubts * max(doubt, 0)) / (abs(verdict.limit) or 1)
 
 
 def raised(config: Config, levels: Levels) -> Config:
@@ -82,12 +95,12 @@ class Search:
         """`tables` were raised before the search, and head the ranking."""
         effects: dict[str, float] = {}
         levels: Levels = {}
-        if not (met := self._holds(levels)):
+        if not (met := self._holds(levels) and self._is_confirmed(levels)):
             effects = self._effects()
             with step("Searching for the fewest layers to raise"):
                 found = self._fewest(list(effects))
                 met = found is not None
-                levels = self._closest() if found is None else self._lowered(found)
+                levels = self._narrowed(self._pruned(found)) if found else self._closest()
         ranking = [
             RankRecord(name=n, sqnr_db=x, raised_to=levels.get(n)) for n, x in effects.items()
         ]
@@ -103,12 +116,24 @@ class Search:
     def _with(self, levels: Levels) -> Recipe:
         return replace(self._recipe, config=raised(self._recipe.config, levels))
 
+    def _verdicts(self, levels: Levels, samples: Steering) -> Sequence[Verdict]:
+        model = self._engine.emit(self._engine.solve(self._with(levels)))
+        return self._goal.verdicts(model, samples)
+
     def _holds(self, levels: Levels) -> bool:
-        engine, goal, recipe = self._engine, self._goal, self._with(levels)
-        model = engine.emit(engine.solve(recipe))
-        slack = goal.slack(goal.samples.drift(model, goal.metrics, goal.config.seed))
-        self._tried.append((slack, levels))
-        return slack >= 0
+        verdicts = self._verdicts(levels, self._goal.samples)
+        unknown = next((verdict for verdict in verdicts if verdict.value is None), None)
+        if unknown and len(self._tried) == 1:  # even with every layer raised
+            raise DataError(
+                f"--tune judges its trials on --data, where {unknown.title} {unknown.note}. "
+                "Give data that suits the gate, or remove it."
+            )
+        self._tried.append((slack(verdicts), levels))
+        return slack(verdicts) >= 0
+
+    def _is_confirmed(self, levels: Levels) -> bool:
+        others = self._goal.others
+        return others is None or slack(self._verdicts(levels, others), doubts=1) >= 0
 
     def _out_of_time(self) -> bool:
         self._timed_out = self._timed_out or self._goal.is_late
@@ -151,16 +176,21 @@ class Search:
                 failing = middle
         return dict.fromkeys(ranked[:enough], level)
 
-    def _lowered(self, levels: Levels) -> Levels:
-        """Give back what is not needed: whole layers first, and then their wider weights."""
+    def _pruned(self, levels: Levels) -> Levels:
+        """Give back the layers that are not needed, as far as the other samples agree."""
         for name in reversed(list(levels)):
             without = {other: level for other, level in levels.items() if other != name}
             if without and not self._out_of_time() and self._holds(without):
                 levels = without
+        held = [tried for margin, tried in reversed(self._tried) if margin >= 0]
+        return next(filter(self._is_confirmed, held), self._closest())
+
+    def _narrowed(self, levels: Levels) -> Levels:
+        """Give back the wider weights that are not needed, the largest first."""
         plan = self._engine.solve(self._recipe).plan
         sizes = {x.layer.name: x.layer.size for x in plan.layers if x.input or x.dynamic}
         for name in sorted(sizes.keys() & levels.keys(), key=lambda name: (-sizes[name], name)):
             narrower = {**levels, name: _ACTIVATIONS}
-            if not self._out_of_time() and self._holds(narrower):
+            if not self._out_of_time() and self._holds(narrower) and self._is_confirmed(narrower):
                 levels = narrower
         return levels

@@ -13,6 +13,8 @@ from quantcli.core.samples import Array, Batch, InputSpec
 from quantcli.graph import storage
 
 _FATAL_ONLY = 4
+# Packing weights for speed makes a private copy of them, which a large model cannot afford.
+_UNPACKED_FROM_BYTES = 1 << 30
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,15 @@ def session_options(runtime: Runtime, optimize: bool = True) -> ort.SessionOptio
         options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
     # Idle workers would otherwise spin on the cores that numpy needs between runs.
     options.add_session_config_entry("session.force_spinning_stop", "1")
+    return options
+
+
+def options_for(model: ir.Model, runtime: Runtime, timed: bool = False) -> ort.SessionOptions:
+    """The options that suit the size of `model`. One that is `timed` runs as users would run it."""
+    options = session_options(runtime)
+    weight_bytes = sum(tensor.nbytes for _, tensor in storage.initializers(model))
+    if weight_bytes >= _UNPACKED_FROM_BYTES and not timed:
+        options.add_session_config_entry("session.disable_prepacking", "1")
     return options
 
 

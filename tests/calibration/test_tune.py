@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 
+import quantcli
 from tests.calibration.runs import calibrated
 from tests.nets import Net
 
@@ -78,3 +79,8 @@ def test_a_table_is_left_in_float_when_it_alone_fails_the_gate(tmp_path):
     assert run.report.passed
     assert run.constants["table"].dtype == np.float32
     assert run.report.calibration.tune.ranking[0].name == "table"
+
+
+def test_a_gate_that_the_data_cannot_judge_is_refused(source, tmp_path):
+    with pytest.raises(quantcli.DataError, match="no labels"):
+        calibrated(source, tmp_path, gates={"max_accuracy_drop": 0.01}, tune=TUNE, effort="fast")
