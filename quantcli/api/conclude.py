@@ -10,12 +10,16 @@ from quantcli.calibration.record import CalibrationRecord
 from quantcli.config.loader import config_as_json
 from quantcli.drift import advice
 from quantcli.drift.baseline import Baseline, changes, regressions
-from quantcli.drift.gates import judge
+from quantcli.drift.gates import judge, judge_drift
 from quantcli.drift.record import SCHEMA_VERSION, KernelRecord, Measurements, Verdict
 
 _NOT_MEASURED = (
     "The result is NOT CHECKED, since no output could be compared. If an output's size changed, "
     "`exclude` the layers that decide it, such as a duration predictor and all that feeds it."
+)
+_ONLY_WHILE_TUNING = (
+    "The gates held on the samples that --tune searched on, but not on new ones. "
+    "Give more --data, or tune for a stricter limit."
 )
 
 
@@ -48,6 +52,9 @@ def conclude(
         warnings = [*warnings, *advice.cautions(measured.drift, gates)]
     if measured.kernels and (calibration := sections.get("calibration")):
         warnings = [*warnings, *_simulated(calibration, measured.kernels)]
+        failed = not all(x.passed for x in judge_drift(job.config.gates, measured.drift))
+        if failed and calibration.tune and calibration.tune.met:
+            warnings = [*warnings, _ONLY_WHILE_TUNING]
     if measured.drift and measured.kernels is None:
         warnings = [*warnings, f"The kernels in use under {job.runtime.provider} are unknown."]
     return Report(

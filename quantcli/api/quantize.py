@@ -26,6 +26,7 @@ from quantcli.drift.outputs import record_outputs
 from quantcli.embedding.record import EmbeddingRecord
 from quantcli.fusion.chance import seeded
 from quantcli.fusion.check import lean_session
+from quantcli.graph.saturation import saturates
 
 _FEW_SAMPLES = _FEW_BATCHES = 8
 
@@ -74,7 +75,7 @@ def quantize(job: Job, model: ir.Model, samples: Samples) -> Quantized:
         engine.emit(solution),
         record,
         tables if tables.tables or tables.skipped else None,
-        tuple(_cautions(engine, record)),
+        tuple(_cautions(job, engine, record)),
         tuning.pinned(recipe, engine),
     )
 
@@ -102,7 +103,12 @@ def _steering(job: Job, batches: Sequence[Batch]) -> Steering:
     return Steering(batches, record_outputs(original, batches), job.runtime)
 
 
-def _cautions(engine: Engine, record: CalibrationRecord) -> Iterator[str]:
+def _cautions(job: Job, engine: Engine, record: CalibrationRecord) -> Iterator[str]:
+    if engine.draft.target.pair_bound is None and saturates(job.runtime):
+        yield (
+            f"This processor overflows on the weights of the target {job.config.target}, so the "
+            "model drifts more here than it will there. Calibrate on a processor with VNNI."
+        )
     if engine.widened:
         yield "The model keeps its float16 inputs and outputs, but now computes in float32 inside."
     if record.samples < _FEW_SAMPLES and any(layer.input for layer in record.layers):

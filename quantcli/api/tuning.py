@@ -11,6 +11,7 @@ from quantcli.api.report import Result
 from quantcli.api.samples import Samples
 from quantcli.calibration.collect import Observing
 from quantcli.calibration.engine import Engine, Recipe
+from quantcli.calibration.layers import LAYER_TYPES
 from quantcli.calibration.methods import ORDER
 from quantcli.calibration.record import RankRecord
 from quantcli.calibration.search import FLOAT, Goal, raised, slack
@@ -22,6 +23,7 @@ from quantcli.config.schema import Config
 from quantcli.core.files import write_atomic
 from quantcli.core.samples import Batch
 from quantcli.data.split import count_samples, joined, split
+from quantcli.graph.edit import is_op
 
 _MOST_SAMPLES = 256
 _HEADER = "# Written by `quantcli calibrate --tune`. With the same data it gives the same model.\n"
@@ -38,11 +40,11 @@ def goal_of(job: Job, samples: Samples, steer: Callable[[Sequence[Batch]], Steer
     if (count := count_samples(fitted)) > _MOST_SAMPLES:
         fitted = split(fitted, _MOST_SAMPLES / count, seed)[1] or fitted
     searched, rest = split(fitted, 0.45, seed)
-    others = joined(samples.steering, rest)
-    deadline = time.monotonic() + job.config.tune.time_limit
-    return Goal(
-        job.config, job.metrics, steer(searched), steer(others) if others else None, deadline
+    others, unfitted = (
+        steer(x) if x else None for x in (joined(samples.steering, rest), samples.steering)
     )
+    deadline = time.monotonic() + job.config.tune.time_limit
+    return Goal(job.config, job.metrics, steer(searched), others, unfitted, deadline)
 
 
 def raise_tables(
@@ -50,9 +52,10 @@ def raise_tables(
 ) -> tuple[Config, tuple[RankRecord, ...]]:
     """Leave tables in float, the worst first, for as long as they alone fail the gates."""
     config, ranks = goal.config, []
+    has_layers = any(is_op(node, *LAYER_TYPES) for node in model.graph.all_nodes())
     while not goal.is_late:
         compressed, record = with_compressed_tables(model, config, observing)
-        if not record.tables:
+        if len(record.tables) <= (0 if has_layers else 1):  # the float model is no answer
             break
         if slack(goal.verdicts(compressed, goal.samples)) >= 0:
             break

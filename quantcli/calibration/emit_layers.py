@@ -88,9 +88,10 @@ class Layers:
         node.attributes.clear()
         return addend
 
-    def _codes(self, planned: LayerPlan, solved: SolvedLayer) -> ir.Value:
+    def _codes(self, node: ir.Node, planned: LayerPlan, solved: SolvedLayer) -> ir.Value:
         name = planned.layer.weight.name
-        key = name, solved.codes.dtype, solved.codes.shape.numpy(), solved.grid.scale.tobytes()
+        content = name, solved.codes.dtype, solved.codes.shape.numpy(), solved.grid.scale.tobytes()
+        key = content, _home(node, planned)
         if key not in self._shared or solved.methods:
             self._shared[key] = self._editor.constant(solved.codes, f"{name}_q")
         return self._shared[key]
@@ -102,13 +103,16 @@ class Layers:
         if scheme.block_size is not None:
             scale, zero_point = grid.scale[0], grid.zero_point[0]
             attributes = {"axis": 0, "block_size": scheme.block_size}
-        key = scheme.type, zero_point.shape, zero_point.tobytes()
+        key = scheme.type, zero_point.shape, zero_point.tobytes(), _home(node, planned)
         if key not in self._shared:
             tensor = integer_tensor(zero_point, scheme.type.name)
             self._shared[key] = self._editor.constant(tensor, "zero_point")
         stem = layer.weight.name
         scales = self._editor.constant(scale, f"{stem}_scale")
-        inputs = [self._codes(planned, solved), scales, self._shared[key]]
+        inputs = [self._codes(node, planned, solved), scales, self._shared[key]]
+        if (home := _home(node, planned)) is not None:
+            for value in inputs:
+                _move(value, home)
         return self._editor.before(node, "DequantizeLinear", inputs, f"{stem}_dq", "", **attributes)
 
     def _bias(
@@ -158,12 +162,23 @@ class Layers:
         scale = editor.before(node, "Mul", [step, scales], stem)
         node.op_type = "ConvInteger" if node.op_type == "Conv" else "MatMulInteger"
         node.resize_inputs(3)
-        for index, value in enumerate((codes, self._codes(planned, solved), zero_point)):
+        for index, value in enumerate((codes, self._codes(node, planned, solved), zero_point)):
             node.replace_input_with(index, value)
         if solved.bias is not None:
             self._follow(node, "Add", editor.constant(solved.bias.reshape(shape), stem))
         self._follow(node, "Mul", scale)
         self._follow(node, "Cast", to=ir.DataType.FLOAT)
+
+
+def _home(node: ir.Node, planned: LayerPlan) -> ir.Graph | None:
+    """The runtime fails to make a MatMulNBits of constants that an outer graph holds."""
+    return node.graph if planned.layer.is_dense and not (planned.fuses or planned.dynamic) else None
+
+
+def _move(constant: ir.Value, graph: ir.Graph) -> None:
+    if constant.graph is not None and constant.graph is not graph:
+        del constant.graph.initializers[constant.name or ""]
+        graph.register_initializer(constant)
 
 
 def _per_output(values: Array, planned: LayerPlan) -> Array:

@@ -40,12 +40,14 @@ class Goal:
     """The gates, what they are judged on, and by when.
 
     A search favours whatever was lucky on its `samples`, so its answer has to hold on `others` too.
+    Both are mostly samples that were fitted to, which look better than the `unfitted` few.
     """
 
     config: Config
     metrics: Sequence[Metric]
     samples: Steering
     others: Steering | None
+    unfitted: Steering | None
     deadline: float
 
     def verdicts(self, model: ir.Model, samples: Steering) -> tuple[Verdict, ...]:
@@ -132,8 +134,8 @@ class Search:
         return slack(verdicts) >= 0
 
     def _is_confirmed(self, levels: Levels) -> bool:
-        others = self._goal.others
-        return others is None or slack(self._verdicts(levels, others), doubts=1) >= 0
+        checks = (self._goal.unfitted, 0), (self._goal.others, 1)
+        return all(slack(self._verdicts(levels, x), doubts) >= 0 for x, doubts in checks if x)
 
     def _out_of_time(self) -> bool:
         self._timed_out = self._timed_out or self._goal.is_late

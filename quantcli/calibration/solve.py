@@ -109,7 +109,7 @@ class Solver:
         fits = (
             methods & _FITTED if planned.is_adaptable and self._collector.has_data else frozenset()
         )
-        scheme = planned.layer.name, planned.weights, planned.integer_bias
+        scheme = planned.layer.name, planned.weights
         key = scheme, entry and entry.grid, _key(entry), _key(exit_), "rounding" in fits, bool(fits)
         if key not in self._layers:
             self._layers[key] = self._rounded(planned, entry, exit_, fits, factors)
@@ -178,7 +178,8 @@ def _weight_grid(
     planned: LayerPlan, matrix: Array, bias: Array | None, entry: SolvedSite | None
 ) -> rounding.WeightGrid:
     least = None
-    if planned.integer_bias and bias is not None and entry is not None:
+    # The runtime also turns some float biases into int32 itself.
+    if bias is not None and entry is not None:
         least = np.abs(bias).reshape(len(matrix), -1) / (entry.grid.scale * _BIAS_LIMIT)
     return rounding.choose_grid(matrix, planned.weights, planned.layer.partners(), least)
 

@@ -30,6 +30,7 @@ TARGETS = {
     "symmetric": Target(
         activation_dtype="int8",
         symmetric=True,
+        pair_bound=128,  # so that onnxruntime can check the result on any processor
         integer_bias=False,
         integer_layers=frozenset({"Conv", "ConvTranspose", "Gemm", "MatMul"}),
         wide_weights=False,

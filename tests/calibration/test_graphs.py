@@ -9,6 +9,7 @@ import pytest
 
 import quantcli
 from quantcli.calibration.patches import Window, sample_rows
+from tests.awkward.cases import CASES
 from tests.calibration.runs import SAMPLES, calibrated, mixed_net, sample
 from tests.nets import Net, describe, normal, op_types, run
 
@@ -205,3 +206,27 @@ def test_a_random_model_is_measured_with_equal_seeds(tmp_path):
     assert not any(
         a.name == "seed" for n in onnx.load(result.output).graph.node for a in n.attribute
     )
+
+
+@pytest.mark.parametrize(
+    ("case", "settings", "least_db"),
+    [
+        ("if_branches", {"bits": {"weights": 4, "activations": "float"}}, 12),
+        ("if_branches", {"bits": {"activations": "float"}}, 30),
+        ("tiny_weights_large_bias", {"bits": 16}, 50),
+        ("tiny_weights_large_bias", {"target": "symmetric"}, 25),
+        ("saturating_products", {"target": "symmetric"}, 25),
+    ],
+    ids=str,
+)
+def test_awkward_models_under_other_settings(tmp_path, case, settings, least_db):
+    net = Net(case)
+    CASES[case].build(net)
+    assert calibrated(net, tmp_path, **settings).sqnr_db > least_db
+
+
+def test_ort_vnni_is_right_or_warns_of_this_processor(tmp_path):
+    net = Net("saturating")
+    CASES["saturating_products"].build(net)
+    result = calibrated(net, tmp_path, target="ort-vnni", effort="fast")
+    assert any("overflows" in text for text in result.report.warnings) == (result.sqnr_db < 25)

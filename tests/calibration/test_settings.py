@@ -50,6 +50,7 @@ def test_symmetric_is_int8_with_zero_points_of_zero(mixed, tmp_path, effort):
     nodes = [n for n in onnx.load(run.output).graph.node if n.op_type.endswith("uantizeLinear")]
     points = [run.constants[node.input[2]] for node in nodes]
     assert points
+    assert run.sqnr_db > 26
     assert all(point.dtype == np.int8 and not point.any() for point in points)
 
 
@@ -62,7 +63,7 @@ def pair_sums(run):
 
 
 @pytest.mark.parametrize("effort", ["fast", "balanced"])
-def test_only_the_default_target_bounds_pairs_of_weights(mixed, tmp_path, effort):
+def test_ort_vnni_alone_does_not_bound_pairs_of_weights(mixed, tmp_path, effort):
     assert max(pair_sums(calibrated(mixed, tmp_path, effort=effort))) == 128
     assert max(pair_sums(calibrated(mixed, tmp_path, effort=effort, target="ort-vnni"))) > 128
 

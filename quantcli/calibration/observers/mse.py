@@ -10,6 +10,7 @@ _FRACTIONS = np.geomspace(1, 1 / 128, 128)
 # Rounding errors are independent and average out downstream. Clipping errors all point one way
 # and fall on the values that carry most meaning, so each unit of them does more harm.
 _CLIPPING_WEIGHT = 8.0
+_HEADROOM = 4.0
 
 
 def mse(seen: Observation) -> Span:
@@ -18,7 +19,9 @@ def mse(seen: Observation) -> Span:
 
 
 def cautious_mse(seen: Observation) -> Span:
-    """The same, with clipping weighted above rounding."""
+    """The same, with clipping weighted above rounding. Wide grids leave room for new data."""
+    if seen.bits > 8:
+        return seen.histogram.low * _HEADROOM, seen.histogram.high * _HEADROOM
     return _best_span(seen, _CLIPPING_WEIGHT if seen.bits >= 8 else 1.0)
 
 
