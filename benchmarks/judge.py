@@ -18,7 +18,7 @@ import onnxruntime as ort
 
 from benchmarks.feeds import batches
 
-_TIMED_RUNS = 11
+_FEWEST_RUNS, _TIMED_SECONDS = 11, 15.0
 
 
 def is_transformer(path: Path) -> bool:
@@ -47,17 +47,23 @@ def _session(path: Path, threads: int) -> ort.InferenceSession:
     return ort.InferenceSession(path, options, providers=["CPUExecutionProvider"])
 
 
-def _speedup(original: ort.InferenceSession, candidate: ort.InferenceSession, data: list) -> float:
-    """The median over runs in turn, so that a change in the machine's load hits both alike."""
+def _speedups(original: ort.InferenceSession, candidates: list, data: list) -> list[float]:
+    """Medians over runs in turn, so that a change in the machine's load hits all alike."""
 
     def seconds(session: ort.InferenceSession, feeds: dict) -> float:
         start = time.thread_time()
         session.run(None, feeds)
         return time.thread_time() - start
 
-    runs = islice(cycle(data), 1 + _TIMED_RUNS)
-    ratios = [seconds(original, feeds) / seconds(candidate, feeds) for feeds in runs]
-    return statistics.median(ratios[1:])
+    rounds, end = [], time.monotonic() + _TIMED_SECONDS
+    for feeds in cycle(data):
+        rounds.append([seconds(session, feeds) for session in (original, *candidates)])
+        if len(rounds) > _FEWEST_RUNS and time.monotonic() > end:
+            break
+    return [
+        statistics.median(times[0] / times[index] for times in rounds[1:])
+        for index in range(1, 1 + len(candidates))
+    ]
 
 
 def score(folder: Path, max_batches: int | None, candidates: list[Path]) -> list[dict]:
@@ -82,7 +88,6 @@ def score(folder: Path, max_batches: int | None, candidates: list[Path]) -> list
         return {
             "sqnr_db": float(10 * np.log10(signal / max(noise, 1e-30))),
             "size": _stored_bytes(path) / _stored_bytes(model),
-            "speedup": _speedup(original, _session(path, threads=1), data),
         }
 
     scores = []
@@ -91,6 +96,10 @@ def score(folder: Path, max_batches: int | None, candidates: list[Path]) -> list
             scores.append(one(path))
         except Exception as error:  # a model that does not run is a result too
             scores.append({"error": " ".join(str(error).split())[:300]})
+    working = {path: x for path, x in zip(candidates, scores, strict=True) if "error" not in x}
+    sessions = [_session(path, threads=1) for path in working]
+    for found, speedup in zip(working.values(), _speedups(original, sessions, data), strict=True):
+        found["speedup"] = speedup
     return scores
 
 
