@@ -68,6 +68,9 @@ def _layer(
 def _activation(site: Site, solved: SolvedSite) -> ActivationRecord:
     grid, seen = solved.grid, solved.histogram
     signal, noise, clipped = seen.errors(grid)
+    if (transform := solved.transform) is not None and transform.shift is not None:
+        # What the shift took out is still part of the signal, and arrives exactly.
+        signal += seen.size * float(np.square(transform.shift * transform.gain, dtype=float).mean())
     low, high = min(seen.low, grid.low), max(seen.high, grid.high)
     values, weights = seen.occupied()
     counts, _ = np.histogram(values, _BINS, (low, max(high, low + 1e-12)), weights=weights)

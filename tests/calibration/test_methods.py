@@ -105,3 +105,13 @@ def test_balanced_beats_fast_on_the_trained_models(tmp_path, name):
         for effort in ("fast", "balanced")
     )
     assert balanced > fast
+
+
+def test_an_input_that_barely_varies_is_not_reported_as_ruined(tmp_path):
+    net = Net("steady")
+    level = net.rng.normal(size=32)
+    x = net.input("x", [16, 32], lambda rng, shape: level + rng.normal(0, 1e-7, shape))
+    net.output(net.dense(x, 32, 8))
+    run = calibrated(net, tmp_path)
+    assert run.sqnr_db > 40
+    assert run.report.calibration.layers[0].sqnr_db > 30
