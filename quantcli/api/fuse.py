@@ -18,11 +18,11 @@ from quantcli.drift.gates import needs_data
 from quantcli.drift.record import Verdict
 from quantcli.fusion import driver
 from quantcli.fusion.chance import is_random
-from quantcli.fusion.check import lean_session, verified
+from quantcli.fusion.check import verified
 from quantcli.fusion.inputs import made_up_batches
 from quantcli.fusion.record import Check, FusionRecord
 from quantcli.graph.prepare import prepare
-from quantcli.graph.session import input_specs
+from quantcli.graph.session import input_specs, lean_session
 
 # Timing keeps both models loaded, each with a packed copy of its weights.
 _TIMED_BELOW_BYTES = 1 << 30

@@ -25,8 +25,8 @@ from quantcli.data.split import count_samples
 from quantcli.drift.outputs import record_outputs
 from quantcli.embedding.record import EmbeddingRecord
 from quantcli.fusion.chance import seeded
-from quantcli.fusion.check import lean_session
 from quantcli.graph.saturation import saturates
+from quantcli.graph.session import lean_session
 
 _FEW_SAMPLES = _FEW_BATCHES = 8
 
@@ -53,7 +53,9 @@ def quantize(job: Job, model: ir.Model, samples: Samples) -> Quantized:
     # With too few samples to set any aside, a check on the fitted ones still catches real harm.
     judged = samples.steering or samples.fitting[:_FEW_BATCHES]
     _, optional = methods.requested(config)
-    steering = _steering(job, judged) if judged and (optional or goal) else None
+    steering = goal.unfitted if goal else None
+    if steering is None and judged and (optional or goal):
+        steering = _steering(job, judged)
     chosen, gains = methods.choose(engine, config, steering)
     recipe, tuned = Recipe(config, chosen), None
     if goal and steering:

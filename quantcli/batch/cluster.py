@@ -11,11 +11,11 @@ from typing import Any
 
 from quantcli.batch.attempt import attempt
 from quantcli.batch.job import Job
-from quantcli.batch.process import cores
 from quantcli.batch.record import Outcome
 from quantcli.core.errors import InputError
 from quantcli.core.files import writing
 from quantcli.core.scratch import working_folder
+from quantcli.core.threads import cores
 
 CONNECT_SECONDS = 30
 _POLL_SECONDS = 0.5

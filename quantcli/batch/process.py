@@ -20,11 +20,6 @@ _POLL_SECONDS = 0.1
 _PROGRAM = "quantcli.cli.job_process"  # which runs `child.main`
 
 
-def cores() -> int:
-    """The cores that this process may use."""
-    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-
-
 def kill_group(pid: int) -> None:
     """End a job's process and whatever it has started."""
     with suppress(ProcessLookupError, PermissionError):

@@ -28,9 +28,9 @@ def add_barriers(editor: edit.Editor, plan: Plan) -> None:
                 _unshare(editor, node)
 
 
-def _shield(editor: edit.Editor, node: ir.Node, index: int = 0) -> None:
-    barrier = editor.before(node, "Sum", [node.inputs[index]], f"{node.name}_barrier")
-    node.replace_input_with(index, barrier)
+def _shield(editor: edit.Editor, node: ir.Node) -> None:
+    barrier = editor.before(node, "Sum", node.inputs[:1], f"{node.name}_barrier")
+    node.replace_input_with(0, barrier)
 
 
 def _grid_of(quantizer: ir.Node) -> Grid | None:

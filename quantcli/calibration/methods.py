@@ -13,7 +13,7 @@ from quantcli.core.targets import TARGETS
 # Each builds on those before it.
 ORDER = ("equalisation", "outliers", "rounding", "bias_correction", "float_stem")
 _STEM = frozenset({"float_stem"})
-# Float layers may be slower, so they are only for a model that needs them, and for a clear gain.
+# Float layers may be slower, so they are only for a model that needs them and gains.
 _STEM_BELOW_DB, _STEM_GAIN_DB = 30.0, 0.5
 
 

@@ -118,12 +118,11 @@ class Search:
     def _with(self, levels: Levels) -> Recipe:
         return replace(self._recipe, config=raised(self._recipe.config, levels))
 
-    def _verdicts(self, levels: Levels, samples: Steering) -> Sequence[Verdict]:
-        model = self._engine.emit(self._engine.solve(self._with(levels)))
-        return self._goal.verdicts(model, samples)
+    def _model(self, levels: Levels) -> ir.Model:
+        return self._engine.emit(self._engine.solve(self._with(levels)))
 
     def _holds(self, levels: Levels) -> bool:
-        verdicts = self._verdicts(levels, self._goal.samples)
+        verdicts = self._goal.verdicts(self._model(levels), self._goal.samples)
         unknown = next((verdict for verdict in verdicts if verdict.value is None), None)
         if unknown and len(self._tried) == 1:  # even with every layer raised
             raise DataError(
@@ -134,8 +133,9 @@ class Search:
         return slack(verdicts) >= 0
 
     def _is_confirmed(self, levels: Levels) -> bool:
-        checks = (self._goal.unfitted, 0), (self._goal.others, 1)
-        return all(slack(self._verdicts(levels, x), doubts) >= 0 for x, doubts in checks if x)
+        goal, model = self._goal, self._model(levels)
+        checks = (goal.unfitted, 0), (goal.others, 1)
+        return all(slack(goal.verdicts(model, x), doubts) >= 0 for x, doubts in checks if x)
 
     def _out_of_time(self) -> bool:
         self._timed_out = self._timed_out or self._goal.is_late

@@ -20,7 +20,7 @@ from quantcli.fusion.gap import Gap
 from quantcli.fusion.matching import made_by
 from quantcli.fusion.record import Check, FusionRecord
 from quantcli.graph.edit import values
-from quantcli.graph.session import Runtime, Session, session_options
+from quantcli.graph.session import Runtime, lean_session
 
 # Regrouping sums moves a float32 result by 100 dB or so, and a wrong rule by far more. Rounding
 # to float16 or to integers inside a model magnifies the same small differences.
@@ -29,13 +29,6 @@ _ROUNDING_OPS = frozenset({"QuantizeLinear", "DynamicQuantizeLinear"})
 _SATURATING_OPS = ("Sigmoid", "Softmax", "Tanh", "ArgMax")
 _RUNTIME_MARGIN_DB = 12.0
 _OPTIMIZED_BATCHES, _STEPWISE_BATCHES = 2, 3
-
-
-def lean_session(model: ir.Model, runtime: Runtime, optimize: bool = False) -> Session:
-    """A session that makes no private copy of the weights."""
-    options = session_options(runtime, optimize)
-    options.add_session_config_entry("session.disable_prepacking", "1")
-    return Session(model, runtime, options=options)
 
 
 def verified(

@@ -8,9 +8,8 @@ import onnx_ir as ir
 
 from quantcli.core.errors import DataError, ModelError
 from quantcli.core.samples import Array, Batch, InputSpec
-from quantcli.fusion.check import lean_session
 from quantcli.graph.edit import attribute, is_op
-from quantcli.graph.session import Runtime, input_specs
+from quantcli.graph.session import Runtime, input_specs, lean_session
 from quantcli.graph.symbols import dimensions
 
 _WANTED = 3

@@ -1,6 +1,5 @@
 """Running a model in onnxruntime."""
 
-import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,6 +9,7 @@ import onnxruntime as ort
 
 from quantcli.core.errors import ModelError, QuantcliError
 from quantcli.core.samples import Array, Batch, InputSpec
+from quantcli.core.threads import cores
 from quantcli.graph import storage
 
 _FATAL_ONLY = 4
@@ -27,18 +27,20 @@ class Runtime:
     @property
     def cores(self) -> int:
         """How many threads quantcli's own work may use."""
-        if hasattr(os, "sched_getaffinity"):
-            return self.threads or len(os.sched_getaffinity(0))
-        return self.threads or os.cpu_count() or 1
+        return self.threads or cores()
 
 
-def session_options(runtime: Runtime, optimize: bool = True) -> ort.SessionOptions:
+def session_options(
+    runtime: Runtime, optimize: bool = True, packed: bool = True
+) -> ort.SessionOptions:
     """Options under which the runtime is quiet and finds stored tensors."""
     options = ort.SessionOptions()
     options.log_severity_level = _FATAL_ONLY
     options.intra_op_num_threads = runtime.threads
     if not optimize:
         options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+    if not packed:
+        options.add_session_config_entry("session.disable_prepacking", "1")
     # Idle workers would otherwise spin on the cores that numpy needs between runs.
     options.add_session_config_entry("session.force_spinning_stop", "1")
     return options
@@ -46,11 +48,8 @@ def session_options(runtime: Runtime, optimize: bool = True) -> ort.SessionOptio
 
 def options_for(model: ir.Model, runtime: Runtime, timed: bool = False) -> ort.SessionOptions:
     """The options that suit the size of `model`. One that is `timed` runs as users would run it."""
-    options = session_options(runtime)
     weight_bytes = sum(tensor.nbytes for _, tensor in storage.initializers(model))
-    if weight_bytes >= _UNPACKED_FROM_BYTES and not timed:
-        options.add_session_config_entry("session.disable_prepacking", "1")
-    return options
+    return session_options(runtime, packed=timed or weight_bytes < _UNPACKED_FROM_BYTES)
 
 
 class Session:
@@ -96,6 +95,11 @@ class Session:
                 f"The model fails on {batch.source}: {_brief(error)}. "
                 "Check that the data suits the model."
             ) from error
+
+
+def lean_session(model: ir.Model, runtime: Runtime, optimize: bool = False) -> Session:
+    """A session that makes no private copy of the weights."""
+    return Session(model, runtime, options=session_options(runtime, optimize, packed=False))
 
 
 def input_specs(model: ir.Model) -> list[InputSpec]:
