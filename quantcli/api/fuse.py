@@ -43,11 +43,11 @@ def fuse(
     The check runs on `data`, or without it on seeded inputs. `settings` are config keys, such as
     `fusion={"max_opset": 17}`. A dry run does everything but write, and needs no `output`.
     """
-    config = resolve(config, "fuse", **settings)
+    inputs, config = (data, config), resolve(config, "fuse", **settings)
     if output is None and not dry_run:
         raise InputError("There is nowhere to write the model. Give -o FILE, or --dry-run.")
     check_data_keys(config, data)
-    with open_job("fuse", model, output, config, has_data=data is not None) as job:
+    with open_job("fuse", model, output, config, data is not None, inputs) as job:
         with step("Preparing the model"):
             prepared = prepare(job.source.model, fold=False)
         batches, obstacle, loads = _inputs(job, data)

@@ -21,6 +21,7 @@ def check_not_input(path: Path, given: Iterable[object], config: Config) -> None
     named = [value for value in values if isinstance(value, Path)]
     named += [_file(gate.function) for gate in config.gates.metrics]
     named += [_file(os.fspath(value)) for value in given if isinstance(value, str | os.PathLike)]
+    named += [Path(file)] if (file := config._origin.places.get(())) else []
     if path.suffix.lower() not in _RESULTS or path.name == "tokenizer.json":
         with suppress(OSError, RuntimeError):  # check_writable tells what is wrong with the path
             if path.is_file() and any(other.resolve() in path.resolve().parents for other in named):

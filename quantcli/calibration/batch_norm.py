@@ -25,7 +25,7 @@ def _is_wanted(node: ir.Node, config: Config) -> bool:
     settings = settings_for(config, [], ["Conv"])
     if (
         "Conv" not in (config.quantize_op_types or ("Conv",))
-        or (settings.bits.weights, settings.bits.activations) != (8, 8)
+        or settings.bits.activations == "float"
         or (settings.activation_scales, settings.granularity) != ("static", "channel")
     ):
         return False
@@ -33,7 +33,9 @@ def _is_wanted(node: ir.Node, config: Config) -> bool:
     readers = absorbed_clamp(node.outputs[0])[0].consumers()
     source = node.inputs[0].producer() if node.inputs[0] else None
     return config.mode == "full" or (
-        edit.is_op(source, *integer) and any(edit.is_op(reader, *integer) for reader in readers)
+        settings.bits.weights == settings.bits.activations == 8
+        and edit.is_op(source, *integer)
+        and any(edit.is_op(reader, *integer) for reader in readers)
     )
 
 

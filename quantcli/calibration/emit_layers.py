@@ -1,5 +1,6 @@
 """The weights and biases of quantized layers."""
 
+import hashlib
 from collections.abc import Mapping
 from typing import Any
 
@@ -90,9 +91,12 @@ class Layers:
 
     def _codes(self, node: ir.Node, planned: LayerPlan, solved: SolvedLayer) -> ir.Value:
         name = planned.layer.weight.name
-        content = name, solved.codes.dtype, solved.codes.shape.numpy(), solved.grid.scale.tobytes()
-        key = content, _home(node, planned)
-        if key not in self._shared or solved.methods:
+        if not planned.shared:
+            return self._editor.constant(solved.codes, f"{name}_q")
+        # Readers may differ in orientation, alpha or scheme, so only equal codes are stored once.
+        digest = hashlib.sha256(solved.codes.tobytes()).digest()
+        key = name, solved.codes.dtype, solved.codes.shape.numpy(), digest, _home(node, planned)
+        if key not in self._shared:
             self._shared[key] = self._editor.constant(solved.codes, f"{name}_q")
         return self._shared[key]
 

@@ -63,7 +63,7 @@ def make_plan(
             choices[node] = _choose(layer, settings, target)
         elif not reason and _is_candidate(node, config) and (scheme := _static(settings, target)):
             candidates[node] = scheme
-        elif why := layer or refused.get(name):
+        elif why := layer or refused.get(name) or _unmet(node, settings, reason):
             left.append(FloatRecord(name=name, op_type=node.op_type, reason=why))
     left.sort(key=lambda record: record.reason == WEIGHTLESS)  # the least news last
     operators = _integer_operators(candidates, choices, config)
@@ -122,6 +122,13 @@ def _is_requested(node: ir.Node, config: Config) -> bool:
     )
 
 
+def _unmet(node: ir.Node, settings: Config, reason: str | None) -> str | None:
+    """Why an operator that the user asked for stays in float."""
+    if not _is_requested(node, settings):
+        return None
+    return reason or "without weights, it can be quantized only with static activation scales"
+
+
 def _is_candidate(node: ir.Node, config: Config) -> bool:
     return has_integer_form(node) and (OPERATORS[node.op_type].smart or _is_requested(node, config))
 
@@ -134,7 +141,11 @@ def _integer_operators(
     offered = {layer.input for layer in integer.values()}
     offered |= {absorbed_clamp(x.output)[0] for x in integer.values() if x.op_type != "MatMul"}
     inside_layers = {choice.layer.bias_add for choice in choices.values()}
-    kept = {n: s for n, s in candidates.items() if s.bits == 8 and n not in inside_layers}
+    kept = {
+        node: scheme
+        for node, scheme in candidates.items()
+        if (scheme.bits == 8 or _is_requested(node, config)) and node not in inside_layers
+    }
     result_of = {node: absorbed_clamp(node.outputs[0])[0] for node in kept}
     maker_of = {value: node for node, value in result_of.items()}
 
@@ -170,7 +181,7 @@ def _assemble(
         table.read(layer.node, layer.input, choice.scheme, layer.channel_axis)
         # Conv has no integer kernel with a float output; Gemm and MatMul have.
         feeds_operator = any(n in operators for n in absorbed_clamp(layer.output)[0].consumers())
-        if choice.is_integer and (
+        if (choice.is_integer or config.mode == "full") and (
             layer.op_type == "Conv" or (layer.op_type == "Gemm" and feeds_operator)
         ):
             table.write(layer.node, layer.output, choice.scheme, layer.channel_axis)

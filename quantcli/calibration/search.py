@@ -101,8 +101,9 @@ class Search:
             effects = self._effects()
             with step("Searching for the fewest layers to raise"):
                 found = self._fewest(list(effects))
+                found = self._pruned(found) if found else None
                 met = found is not None
-                levels = self._narrowed(self._pruned(found)) if found else self._closest()
+                levels = self._closest() if found is None else self._narrowed(found)
         ranking = [
             RankRecord(name=n, sqnr_db=x, raised_to=levels.get(n)) for n, x in effects.items()
         ]
@@ -178,14 +179,14 @@ class Search:
                 failing = middle
         return dict.fromkeys(ranked[:enough], level)
 
-    def _pruned(self, levels: Levels) -> Levels:
-        """Give back the layers that are not needed, as far as the other samples agree."""
+    def _pruned(self, levels: Levels) -> Levels | None:
+        """Give back the layers that are not needed; None if the other samples confirm nothing."""
         for name in reversed(list(levels)):
             without = {other: level for other, level in levels.items() if other != name}
             if without and not self._out_of_time() and self._holds(without):
                 levels = without
         held = [tried for margin, tried in reversed(self._tried) if margin >= 0]
-        return next(filter(self._is_confirmed, held), self._closest())
+        return next(filter(self._is_confirmed, held), None)
 
     def _narrowed(self, levels: Levels) -> Levels:
         """Give back the wider weights that are not needed, the largest first."""

@@ -10,6 +10,7 @@ from quantcli.core.arithmetic import MAX_SQNR_DB
 from quantcli.core.progress import track
 from quantcli.core.samples import Array, Batch
 from quantcli.drift.compare import compare
+from quantcli.drift.masks import without_masks
 from quantcli.drift.metric import Metric
 from quantcli.drift.outputs import Outputs, run_outputs
 from quantcli.drift.record import DriftRecord
@@ -18,7 +19,6 @@ from quantcli.graph.session import Runtime, Session
 
 # One exact batch must not outweigh the rest.
 _LEAST_NOISE = 1e-8
-_MASK_FROM = 1e30
 _CHANCE_DB = 0.5
 
 
@@ -74,8 +74,8 @@ def _powers(want: Array, got: Array) -> tuple[float, float]:
     if want.dtype.kind != "f":
         return want.size, float(np.count_nonzero(want != got))
     want, got = (x.astype(np.float32, copy=False).reshape(-1) for x in (want, got))
-    if not (usual := np.abs(want) < _MASK_FROM).all():
-        want, got = want[usual], got[usual]
+    if want.size:
+        want, got = without_masks(want, got)
     with np.errstate(all="ignore"):
         error = got - want
         return float(want @ want), float(error @ error)

@@ -35,17 +35,16 @@ def check_patterns(config: Config, names: Iterable[str]) -> None:
 def settings_for(config: Config, names: Collection[str], op_types: Iterable[str]) -> Config:
     """The config as one layer sees it: its operators' sections in turn, then its overrides."""
     op_types = tuple(op_types)
-    # In calibrate, a threshold is for activations unless it stands in a table's own section.
+    # In calibrate, the top-level threshold is for activations alone.
     own_threshold = config._origin.command == "calibrate" and any(op in TABLES for op in op_types)
     result = config.model_copy(update={"threshold": None} if own_threshold else None)
     for op_type in op_types:
         if op_type in config.operators:
             result = merged(result, config.operators[op_type])
-    threshold = result.threshold
     for override in config.overrides:
         if any(matches(override.match, name) for name in names):
             result = merged(result, override)
-    return result.model_copy(update={"threshold": threshold}) if own_threshold else result
+    return result
 
 
 def _hint(pattern: str, names: list[str]) -> str:

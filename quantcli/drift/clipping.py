@@ -10,6 +10,7 @@ import onnx_ir as ir
 from quantcli.core.arithmetic import Grid, sqnr_db
 from quantcli.core.progress import step
 from quantcli.core.samples import Array, Batch, InputSpec
+from quantcli.drift.masks import without_masks
 from quantcli.graph.record import ObservedRecord
 from quantcli.graph.session import Runtime, Session, input_specs
 from quantcli.graph.taps import tapped
@@ -40,7 +41,8 @@ class _Watch:
         self.counts += np.histogram(values.clip(*self.span), _BINS, self.span)[0]
         outside = (values < grid.low - grid.scale / 2) | (values > grid.high + grid.scale / 2)
         self.clipped += int(np.count_nonzero(outside))
-        self.signal += float(np.square(values).sum())
+        plain = without_masks(values, values)[0] if values.size else values
+        self.signal += float(np.square(plain).sum())
         with np.errstate(over="ignore"):
             self.noise += float(np.square(values - grid.snap(values)).sum())
 

@@ -9,12 +9,10 @@ import numpy as np
 from quantcli.core.samples import Array, Batch
 from quantcli.drift import classes
 from quantcli.drift.bootstrap import Sums
+from quantcli.drift.masks import without_masks
 from quantcli.drift.parts import Channels, channel_axes
 from quantcli.drift.power import cosine, decibels, powers
 from quantcli.drift.record import OutputDrift, PartRecord
-
-# Equal values this large are masks, such as -inf or -1e9 on a logit, and would drown the signal.
-_MASK = 1e9
 
 
 class Tally:
@@ -56,9 +54,8 @@ class Tally:
     def _add_error(self, reference: Array, candidate: Array, batch: Batch) -> None:
         work = np.result_type(reference, candidate, np.float32)
         want, got = np.asarray(reference, work), np.asarray(candidate, work)
-        if not -_MASK < want.min() <= want.max() < _MASK:
-            masked = (want == got) & ((want <= -_MASK) | np.isinf(want))
-            want, got = np.where(masked, 0, want), np.where(masked, 0, got)
+        if self._kind == "float":
+            want, got = without_masks(want, got)
         with np.errstate(all="ignore"):
             error = np.asarray(got - want)
         largest = float(np.maximum(error.max(), -error.min()))

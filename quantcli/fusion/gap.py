@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from quantcli.core.samples import Array
+from quantcli.drift.masks import without_masks
 
 _NEGLIGIBLE = 2e-6  # the runtime's own Sigmoid and Tanh are no closer than this near zero
 _TIED_SHARE = 1e-3  # of integer outputs, which a near tie may flip
@@ -28,10 +29,10 @@ class Gap:
         elif want.dtype.kind != "f":
             self.compared += want.size
             self.flipped += int(np.count_nonzero(want != got))
-        else:
-            # Mask values such as -3.4e38 would drown any error, so they only have to stay put.
-            usual = np.abs(want) < min(1e30, float(np.finfo(want.dtype).max))
-            kept = np.allclose(got[~usual], want[~usual], rtol=1e-3, equal_nan=True)
+        elif want.size:
+            want, got = without_masks(want.astype(np.float64), got.astype(np.float64))
+            usual = np.isfinite(want)
+            kept = np.array_equal(got[~usual], want[~usual], equal_nan=True)
             if not kept or not np.isfinite(got[usual]).all():
                 self.fault = "has NaN or infinity in other places"
                 return

@@ -4,7 +4,8 @@ External data is named after its content. It can therefore move in beside an ear
 without harming it, and the rename of the model file switches from one whole output to the other.
 """
 
-import re
+import mmap
+import os
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
@@ -44,25 +45,40 @@ class Staged:
 
 
 def move(model: Path, destination: Path, inputs: Sequence[Path]) -> None:
-    """Put a written model in the place of the one of the same name, whose data then goes."""
+    """Put a written model in the place of the one of the same name, and remove its data.
+
+    Data that a copy of the old model in the same folder still needs stays.
+    """
     folder = destination.parent
     with files.writing(destination):
         folder.mkdir(parents=True, exist_ok=True)
-        # The lock keeps another run from taking the new data for a leftover before the model
-        # that needs it is in place.
+        # The lock keeps another run from removing equal data before the model that needs it is
+        # in place.
         with locked(folder):
-            current = [file.replace(folder / file.name) for file in data_files_of(model)]
+            earlier = data_files_of(destination)
+            for file in data_files_of(model):
+                file.replace(folder / file.name)
             model.replace(destination)
             with suppress(OSError):
-                for file in data_files_of(destination):
-                    if not any(files.same_file(file, kept) for kept in (*current, *inputs)):
+                models = {destination, *folder.glob("*.onnx")}
+                for file in earlier:
+                    is_input = any(files.same_file(file, kept) for kept in inputs)
+                    if not is_input and not any(_refers_to(each, file) for each in models):
                         file.unlink()
 
 
-def data_files_of(output: Path) -> list[Path]:
-    """The external data that quantcli has written for a model of this name."""
-    pattern = re.compile(rf"{re.escape(output.name)}\.[0-9a-f]{{{_DIGEST_LETTERS}}}\.data")
-    return sorted(file for file in output.parent.iterdir() if pattern.fullmatch(file.name))
+def data_files_of(model: Path) -> list[Path]:
+    """The external data that `model` refers to, as far as quantcli has written it."""
+    written = model.parent.glob(f"*.{'[0-9a-f]' * _DIGEST_LETTERS}.data")
+    return sorted(file for file in written if _refers_to(model, file))
+
+
+def _refers_to(model: Path, data: Path) -> bool:
+    """The name holds a digest, so it cannot stand in a model by chance."""
+    if not model.is_file() or not model.stat().st_size:
+        return False
+    with model.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
+        return content.find(os.fsencode(data.name)) >= 0
 
 
 def check_destination(destination: Path, source: Source) -> None:

@@ -115,3 +115,11 @@ def test_an_input_that_barely_varies_is_not_reported_as_ruined(tmp_path):
     run = calibrated(net, tmp_path)
     assert run.sqnr_db > 40
     assert run.report.calibration.layers[0].sqnr_db > 30
+
+
+@pytest.mark.parametrize("mask", [-1e4, -1e9, -np.inf])
+def test_a_mask_in_the_output_does_not_hide_what_a_method_gains(tmp_path, mask):
+    net = uneven_net()
+    y = net.graph.output.pop().name
+    net.output(net.op("Where", net.const(np.arange(64) > 0), y, net.const(mask)))
+    assert calibrated(net, tmp_path).methods["equalisation"].gain_db > 10

@@ -156,3 +156,28 @@ def test_a_request_that_cannot_be_met_is_refused(mixed, tmp_path, settings, mess
     with pytest.raises(quantcli.InputError, match=message):
         calibrated(mixed, tmp_path, **settings)
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("second", [{"transB": 1}, {"alpha": -1.0}], ids=str)
+def test_a_shared_weight_is_right_for_each_reader(tmp_path, second):
+    net = Net("shared")
+    weight = net.random(32, 32, scale=0.2)
+    x = net.op("Tanh", net.op("Gemm", net.input("x", ["batch", 32]), weight))
+    net.output(net.op("Gemm", x, weight, **second))
+    run = calibrated(net, tmp_path, granularity="tensor", bits={"activations": "float"})
+    assert run.sqnr_db > 35
+
+
+def test_full_mode_covers_the_same_operators_at_any_width(mixed, tmp_path):
+    runs = [calibrated(mixed, tmp_path, str(bits), bits=bits, mode="full") for bits in (8, 16)]
+    assert len({op_types(run.output).count("QuantizeLinear") for run in runs}) == 1
+    dynamic = calibrated(mixed, tmp_path, activation_scales="dynamic", mode="full")
+    assert "Sigmoid" in {layer.op_type for layer in dynamic.report.calibration.left_in_float}
+
+
+def test_an_overrides_threshold_clips_a_table(tmp_path):
+    net = Net("table")
+    rows = net.op("Gather", net.random(200, 32, name="table"), net.tokens(200))
+    net.output(net.dense(rows, 32, 8))
+    run = calibrated(net, tmp_path, overrides=[{"match": "table", "threshold": 1.5}])
+    assert run.report.embedding.tables[0].clipped == pytest.approx(0.134, abs=0.02)

@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 import quantcli
+from quantcli.calibration.search import Search
 from tests.calibration.runs import calibrated
 from tests.nets import Net
 
@@ -84,3 +85,9 @@ def test_a_table_is_left_in_float_when_it_alone_fails_the_gate(tmp_path):
 def test_a_gate_that_the_data_cannot_judge_is_refused(source, tmp_path):
     with pytest.raises(quantcli.DataError, match="no labels"):
         calibrated(source, tmp_path, gates={"max_accuracy_drop": 0.01}, tune=TUNE, effort="fast")
+
+
+def test_an_answer_that_other_samples_do_not_confirm_is_not_met(source, tmp_path, monkeypatch):
+    monkeypatch.setattr(Search, "_is_confirmed", lambda *_: False)
+    run = calibrated(source, tmp_path, gates={"min_sqnr_db": 28}, tune=TUNE, effort="fast")
+    assert not run.report.calibration.tune.met

@@ -12,7 +12,7 @@ import pytest
 from onnx.helper import make_opsetid
 
 from quantcli.core.environment import NO_TELEMETRY
-from quantcli.graph import save
+from quantcli.graph import save, storage
 from tests.cli.calls import CALIBRATE, FAST, OUTPUT, calibrate, files_in
 from tests.nets import Net, describe, worst_sqnr_db
 from tests.peers import small_classifier
@@ -30,6 +30,7 @@ def earlier(here, monkeypatch):
     net.external_data = True
     net.save(here)
     monkeypatch.setattr(save, "EXTERNAL_FROM_BYTES", 0)
+    monkeypatch.setattr(storage, "STORED_FROM_BYTES", 8192)
     assert calibrate(*FAST, "--observer", "abs_max").exit_code == 0
     assert len(files_in()) == 2
     return files_in()

@@ -156,3 +156,25 @@ def test_the_interval_has_the_width_that_theory_gives(count):
 
 def test_one_sample_has_no_interval():
     assert output_of([normal(1, 5)], [normal(1, 5, seed=1)]).intervals == {}
+
+
+@pytest.mark.parametrize("mask", [-100.0, -1e4, 1e4, -65504.0])
+def test_a_mask_of_any_size_or_sign_is_no_signal(mask):
+    want = normal(8, 20)
+    got = want + 0.1 * normal(8, 20, seed=1)
+    right = sqnr_db([want[:, 4:]], [got[:, 4:]])
+    want[:, :4] = got[:, :4] = mask
+    assert output_of([want], [got]).sqnr_db == pytest.approx(right, abs=1e-3)
+
+
+def test_a_mask_that_was_added_is_taken_off_again():
+    want = normal(8, 20)
+    got = want + 0.1 * normal(8, 20, seed=1)
+    mask = np.float32(-1e4) * (np.arange(20) < 4)
+    found = output_of([want + mask], [got + mask])
+    assert found.sqnr_db == pytest.approx(sqnr_db([want], [got]), abs=0.05)
+
+
+def test_a_loud_result_is_not_taken_for_a_mask():
+    want, got = np.float32([[1013.2, 0.5, 0.3]]), np.float32([[1012.2, 0.5, 0.3]])
+    assert output_of([want], [got]).sqnr_db == pytest.approx(60.1, abs=0.1)

@@ -179,3 +179,19 @@ def test_made_up_inputs_are_valid_varied_and_seeded() -> None:
     assert all(feeds["attention_mask"][:, 0].all() for feeds in batches)
     assert all((feeds["variance"] > 0).all() for feeds in batches)
     np.testing.assert_equal([b.feeds for b in made_up_batches(net.ir(), seed=1)], batches)
+
+
+@pytest.mark.usefixtures("faulty_batch_norm")
+@pytest.mark.parametrize("mask", [-1e4, -1e9])
+def test_a_mask_does_not_hide_a_mismatch(mask: float, tmp_path: Path) -> None:
+    net = Net()
+    net.output(net.op("Where", net.const(np.arange(10) > 0), block(net), net.const(mask)))
+    assert not quantcli.fuse(net.save(tmp_path), None, dry_run=True).passed
+
+
+def test_the_function_does_not_replace_its_data_or_config(net: Net, tmp_path: Path) -> None:
+    source, data, config = net.save(tmp_path), tmp_path / "calib/000.npz", tmp_path / "c.yaml"
+    config.write_text("seed: 1")
+    for output in (data, config):
+        with pytest.raises(quantcli.InputError, match="is an input"):
+            quantcli.fuse(source, output, data=data, config=quantcli.load_config(config))

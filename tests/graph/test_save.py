@@ -1,6 +1,7 @@
 import multiprocessing
 import os
 import resource
+import shutil
 import signal
 import stat
 import tempfile
@@ -206,7 +207,8 @@ def test_a_kill_at_any_step_leaves_one_whole_output(tmp_path, small_limits, rena
     survivor = new if renames == 3 else old
     np.testing.assert_array_equal(output_of(out), output_of(survivor.path))
     put(new, out)
-    assert len(list(out.parent.iterdir())) == 2
+    # Once its model is gone, nothing shows that the old data is not a renamed model's.
+    assert len(list(out.parent.iterdir())) == (3 if survivor is new else 2)
 
 
 @pytest.mark.parametrize("external", [False, True])
@@ -238,3 +240,14 @@ def test_two_runs_into_one_folder(tmp_path, small_limits, other_name):
     for name, source in winners.items():
         np.testing.assert_array_equal(output_of(out / name), output_of(source.path))
     assert len(list(out.iterdir())) == 2 * len(winners)
+
+
+@pytest.mark.parametrize("keep", [shutil.move, shutil.copy])
+def test_a_renamed_or_copied_result_keeps_its_data(tmp_path, small_limits, keep):
+    out, kept = tmp_path / "out" / "m.onnx", tmp_path / "out" / "kept.onnx"
+    put(source_of(tmp_path, 0), out)
+    keep(out, kept)
+    put(source_of(tmp_path, 1), out)
+    assert load(kept).data_files != load(out).data_files != ()
+    put(source_of(tmp_path, 2), kept)
+    assert len(list(out.parent.glob("*.data"))) == 2
