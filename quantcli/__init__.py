@@ -7,13 +7,10 @@ the command line starts without loading onnxruntime.
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from quantcli.core.errors import ConfigError, DataError, InputError, ModelError, QuantcliError
+from quantcli.system.errors import ConfigError, DataError, InputError, ModelError, QuantcliError
 
 if TYPE_CHECKING:
-    from quantcli.api.calibrate import calibrate
-    from quantcli.api.compare import compare
-    from quantcli.api.fuse import fuse
-    from quantcli.api.quant_embedding import quant_embedding
+    from quantcli.api.commands import calibrate, compare, fuse, quant_embedding
     from quantcli.api.report import Report, Result
     from quantcli.config.loader import load_config
     from quantcli.config.schema import Config
@@ -37,13 +34,9 @@ __all__ = [
 
 _HOMES = {
     "Config": "config.schema",
-    "Report": "api.report",
-    "Result": "api.report",
-    "calibrate": "api.calibrate",
-    "compare": "api.compare",
-    "fuse": "api.fuse",
     "load_config": "config.loader",
-    "quant_embedding": "api.quant_embedding",
+    **dict.fromkeys(("Report", "Result"), "api.report"),
+    **dict.fromkeys(("calibrate", "compare", "fuse", "quant_embedding"), "api.commands"),
 }
 
 if not TYPE_CHECKING:

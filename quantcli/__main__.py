@@ -7,7 +7,6 @@ _ALLOCATIONS_BETWEEN_COLLECTIONS = 50_000
 
 
 def run() -> None:
-    """Set up the process, and run the command line."""
     gc.set_threshold(_ALLOCATIONS_BETWEEN_COLLECTIONS)
     from quantcli.cli.main import main
 

@@ -2,7 +2,7 @@ import os
 
 from hypothesis import HealthCheck, settings
 
-from quantcli.core.environment import NO_TELEMETRY, SERIAL_BLAS
+from quantcli.system.threads import NO_TELEMETRY, SERIAL_BLAS
 
 # On models this small, more threads only spin.
 os.environ.update(NO_TELEMETRY | SERIAL_BLAS)

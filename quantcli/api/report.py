@@ -2,12 +2,10 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
-from pydantic import BaseModel, ConfigDict
-
-from quantcli.calibration.record import CalibrationRecord
-from quantcli.drift.record import (
+from quantcli.evaluate.inspection.record import InspectionRecord
+from quantcli.evaluate.record import (
     SCHEMA_VERSION,
     Change,
     DriftRecord,
@@ -15,24 +13,21 @@ from quantcli.drift.record import (
     LatencyRecord,
     Verdict,
 )
-from quantcli.embedding.record import EmbeddingRecord
 from quantcli.fusion.record import FusionRecord
-from quantcli.graph.record import InspectionRecord
+from quantcli.quantize.embedding.record import EmbeddingRecord
+from quantcli.quantize.record import CalibrationRecord
+from quantcli.system.record import Record
 
 
-class ModelFile(BaseModel):
+class ModelFile(Record):
     """A model on disk; `bytes` includes its external data."""
-
-    model_config = ConfigDict(frozen=True)
 
     path: str
     bytes: int
 
 
-class Report(BaseModel):
+class Report(Record):
     """What one command did and measured. A section that does not apply is null."""
-
-    model_config = ConfigDict(frozen=True, use_attribute_docstrings=True)
 
     schema_version: int = SCHEMA_VERSION
     command: str
@@ -59,6 +54,14 @@ class Report(BaseModel):
     inspection: InspectionRecord | None = None
     config: dict[str, Any]
     versions: dict[str, str]
+
+    def with_tuned_config(self, path: Path) -> Self:
+        """The report of a tuned model, whose choices have been saved at `path`."""
+        assert self.calibration and self.calibration.tune
+        tune = self.calibration.tune.model_copy(update={"config_file": str(path)})
+        return self.model_copy(
+            update={"calibration": self.calibration.model_copy(update={"tune": tune})}
+        )
 
 
 @dataclass(frozen=True)

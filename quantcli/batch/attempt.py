@@ -8,8 +8,8 @@ from quantcli.batch.job import MODEL, RECEIPT, Job
 from quantcli.batch.process import run_apart
 from quantcli.batch.record import Outcome
 from quantcli.batch.reuse import earlier_outcome, inputs_hash
-from quantcli.core.errors import QuantcliError
-from quantcli.core.files import write_atomic, writing
+from quantcli.system.errors import QuantcliError
+from quantcli.system.files import write_atomic, writing
 
 
 def attempt(job: Job, folder: Path, threads: int, stop: threading.Event) -> Outcome:

@@ -1,5 +1,6 @@
 """The process of one job. It reads its order from stdin, and ends when stdin is closed."""
 
+import gc
 import os
 import pickle
 import sys
@@ -10,8 +11,8 @@ from pathlib import Path
 from quantcli.batch.job import LOG, Job
 from quantcli.batch.process import kill_group
 from quantcli.batch.record import Outcome, Receipt, Status
-from quantcli.core.errors import InputError, QuantcliError
-from quantcli.core.files import write_atomic
+from quantcli.system.errors import InputError, QuantcliError
+from quantcli.system.files import write_atomic
 
 
 def main() -> None:
@@ -44,3 +45,8 @@ def _receipt(job: Job, folder: Path, threads: int) -> Receipt:
         message = str(error) if known else f"{type(error).__name__}: {error}. See {LOG}."
     print(message, file=sys.stderr)
     return Receipt(outcome=Outcome(name=job.name, status=status, message=message))
+
+
+if __name__ == "__main__":
+    main()
+    gc.freeze()  # or the interpreter would search everything once more as it exits

@@ -12,10 +12,10 @@ from typing import Any
 from quantcli.batch.attempt import attempt
 from quantcli.batch.job import Job
 from quantcli.batch.record import Outcome
-from quantcli.core.errors import InputError
-from quantcli.core.files import writing
-from quantcli.core.scratch import working_folder
-from quantcli.core.threads import cores
+from quantcli.system.errors import InputError
+from quantcli.system.files import writing
+from quantcli.system.scratch import working_folder
+from quantcli.system.threads import cores
 
 CONNECT_SECONDS = 30
 _POLL_SECONDS = 0.5

@@ -11,11 +11,10 @@ from quantcli.batch.jobs_file import Defaults, JobEntry, JobsFile, checked_name
 from quantcli.config.base import Section, merged
 from quantcli.config.effect import KEYS_BY_COMMAND
 from quantcli.config.loader import config_in, section_in
-from quantcli.config.origin import Origin
 from quantcli.config.resolve import layered, resolve
 from quantcli.config.schema import Config
-from quantcli.config.yaml_file import Document, Keys, read_yaml
-from quantcli.core.errors import ConfigError
+from quantcli.config.yaml_file import Document, Keys, Origin, read_yaml
+from quantcli.system.errors import ConfigError
 
 S = TypeVar("S", bound=Section)
 

@@ -35,7 +35,6 @@ class Job:
     keep_failed: bool
 
     def report_stems(self) -> list[str]:
-        """One for each step."""
         earlier = enumerate(self.steps[:-1], start=1)
         return [*(f"step{number}-{step.command}" for number, step in earlier), REPORT]
 

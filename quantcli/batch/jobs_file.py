@@ -67,8 +67,6 @@ class Matrix(Section):
 
 
 class JobsFile(Section):
-    """The whole file."""
-
     version: Literal[1] = 1
     defaults: Defaults = Defaults()
     matrix: Matrix | None = None

@@ -53,7 +53,6 @@ class _Board:
 
 @contextmanager
 def watching(total: int, console: Console, quiet: bool) -> Iterator[Watcher]:
-    """A watcher that draws on `console`."""
     board = _Board(total, console)
     if quiet:
         yield lambda job, outcome: None

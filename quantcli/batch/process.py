@@ -13,11 +13,11 @@ from pathlib import Path
 
 from quantcli.batch.job import LOG, Job
 from quantcli.batch.record import Outcome, Receipt, Status
-from quantcli.core.environment import NO_TELEMETRY, SERIAL_BLAS
-from quantcli.core.scratch import sweep, working_folder
+from quantcli.system.scratch import sweep, working_folder
+from quantcli.system.threads import NO_TELEMETRY, SERIAL_BLAS
 
 _POLL_SECONDS = 0.1
-_PROGRAM = "quantcli.cli.job_process"  # which runs `child.main`
+_PROGRAM = "quantcli.batch.child"
 
 
 def kill_group(pid: int) -> None:

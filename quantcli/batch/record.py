@@ -2,20 +2,17 @@
 
 from typing import Literal
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import Field
 
-from quantcli.drift.record import Verdict
+from quantcli.evaluate.record import Verdict
+from quantcli.system.record import Record
 
 Status = Literal["passed", "failed", "refused", "timed_out", "crashed", "missing"]
 _EXIT_CODES: dict[Status, int] = {"passed": 0, "failed": 1, "refused": 2}
 _FAULT = 3
 
 
-class _Record(BaseModel):
-    model_config = ConfigDict(frozen=True, use_attribute_docstrings=True)
-
-
-class StepOutcome(_Record):
+class StepOutcome(Record):
     """A step that ran to its end."""
 
     command: str
@@ -24,7 +21,7 @@ class StepOutcome(_Record):
     gates: tuple[Verdict, ...]
 
 
-class Outcome(_Record):
+class Outcome(Record):
     """How one job ended."""
 
     name: str
@@ -49,20 +46,20 @@ class Outcome(_Record):
         return _EXIT_CODES.get(self.status, _FAULT)
 
 
-class Receipt(_Record):
+class Receipt(Record):
     """A finished job, with the hashes that tell whether it still stands."""
 
     schema_version: Literal[1] = 1
     outcome: Outcome
     inputs: str | None = None
     """Covers the model file, data, configs and versions; null where they cannot be told."""
-    external_data: dict[str, str] = {}
+    external_data: dict[str, str] = Field(default_factory=dict)
     """By location in the model."""
-    outputs: dict[str, str] = {}
+    outputs: dict[str, str] = Field(default_factory=dict)
     """By name in the job's folder."""
 
 
-class Summary(_Record):
+class Summary(Record):
     """A whole batch, or one shard of it."""
 
     schema_version: Literal[1] = 1

@@ -13,10 +13,10 @@ from pydantic import ValidationError
 
 from quantcli.batch.job import RECEIPT, Job
 from quantcli.batch.record import Outcome, Receipt
-from quantcli.core.errors import InputError
-from quantcli.core.hashes import code_hash, file_hash
-from quantcli.core.user_code import parse_reference
 from quantcli.data.fingerprint import fingerprint_source
+from quantcli.system.errors import InputError
+from quantcli.system.files import code_hash, file_hash
+from quantcli.system.user_code import parse_reference
 
 _LIBRARIES = ("onnx", "numpy", "scipy", "pillow", "tokenizers")
 

@@ -10,9 +10,9 @@ from quantcli.batch import cluster
 from quantcli.batch.attempt import attempt
 from quantcli.batch.job import Job
 from quantcli.batch.record import Outcome
-from quantcli.core.errors import InputError
-from quantcli.core.files import check_writable
-from quantcli.core.threads import cores
+from quantcli.system.errors import InputError
+from quantcli.system.files import check_writable
+from quantcli.system.threads import cores
 
 Watcher = Callable[[Job, Outcome | None], None]
 """Told of a job as it starts, and with its outcome as it ends."""

@@ -8,7 +8,7 @@ from pydantic import ValidationError
 from quantcli.batch.job import Job
 from quantcli.batch.record import Outcome, Summary
 from quantcli.batch.reuse import plan_hash
-from quantcli.core.errors import InputError
+from quantcli.system.errors import InputError
 
 Shard = tuple[int, int]
 

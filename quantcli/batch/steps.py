@@ -8,12 +8,12 @@ from quantcli.api.report import Report
 from quantcli.batch.job import MODEL, REPORT_FORMATS, Job, Step
 from quantcli.batch.record import Outcome, Receipt, StepOutcome
 from quantcli.batch.reuse import external_hashes
-from quantcli.core.hashes import file_hash
-from quantcli.core.scratch import working_folder
-from quantcli.graph.load import load
 from quantcli.graph.save import data_files_of, move
 from quantcli.reports.formats import write_report
 from quantcli.reports.views import summary
+from quantcli.runtime.session import load
+from quantcli.system.files import file_hash
+from quantcli.system.scratch import working_folder
 
 
 def run_steps(job: Job, folder: Path, threads: int) -> Receipt:
@@ -77,8 +77,7 @@ def _with_tuned_config_at(report: Report, path: Path) -> Report:
     calibration = report.calibration
     assert calibration and calibration.tune and calibration.tune.config_file
     Path(calibration.tune.config_file).replace(path)
-    tune = calibration.tune.model_copy(update={"config_file": str(path)})
-    return report.model_copy(update={"calibration": calibration.model_copy(update={"tune": tune})})
+    return report.with_tuned_config(path)
 
 
 def _renamed(report: Report, shown_as: dict[str, str]) -> Report:

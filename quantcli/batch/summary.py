@@ -9,10 +9,10 @@ from quantcli.batch.job import Job
 from quantcli.batch.record import Outcome, Summary
 from quantcli.batch.reuse import plan_hash
 from quantcli.batch.shards import Shard, label
-from quantcli.core.files import write_atomic
 from quantcli.reports import html, junit, markdown
 from quantcli.reports.blocks import Block, Cell, Note, Table, counted, number
 from quantcli.reports.document import Page
+from quantcli.system.files import write_atomic
 
 COLUMNS = ("Job", "Verdict", "SQNR, dB", "Size", "Seconds")
 
@@ -24,13 +24,11 @@ def summarise(jobs: Sequence[Job], shard: Shard | None, outcomes: Sequence[Outco
 
 
 def summary_files(output: Path, shard: Shard | None) -> list[Path]:
-    """The files that every run writes."""
     names = ("summary{}.json", "summary{}.md", "junit{}.xml")
     return [output / name.format(label(shard)) for name in names]
 
 
 def write_summary(summary: Summary, path: Path) -> None:
-    """In the format that the extension names."""
     suffix = path.suffix.lower()
     if suffix == ".json":
         text = summary.model_dump_json(indent=2) + "\n"
@@ -42,19 +40,16 @@ def write_summary(summary: Summary, path: Path) -> None:
 
 
 def verdict_of(outcome: Outcome) -> Cell:
-    """The status in words."""
     text = outcome.status.replace("_", " ") + (" (unchanged)" if outcome.reused else "")
     return Cell(text, tone="bad" if outcome.exit_code else "warn" if outcome.alerts else "good")
 
 
 def row_of(outcome: Outcome) -> list[str | Cell]:
-    """The cells under `COLUMNS`."""
     measures = number(outcome.sqnr_db, ".1f"), number(outcome.size_ratio, ".3f")
     return [outcome.name, verdict_of(outcome), *measures, number(outcome.seconds, ".1f")]
 
 
 def page_of(summary: Summary) -> Page:
-    """A row for each job, then what went wrong."""
     jobs = summary.jobs
     blocks: list[Block] = [Table("Jobs", COLUMNS, [row_of(job) for job in jobs])]
     blocks += [Note(f"{job.name}: {job.message}", "bad") for job in jobs if job.message]

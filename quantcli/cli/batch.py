@@ -84,8 +84,8 @@ def command(
     """
     # Imported here to keep `--help` quick.
     from quantcli.batch import expand, live, runner, shards, summary
-    from quantcli.core.files import check_writable
     from quantcli.reports import formats, terminal
+    from quantcli.system.files import check_writable
 
     if shard_folders and (shard or scheduler or at_once):
         raise click.UsageError("--merge runs no job; drop --shard, --scheduler and --jobs.")

@@ -7,9 +7,9 @@ from pathlib import Path
 import click
 
 from quantcli.cli import options
-from quantcli.core.errors import InputError
-from quantcli.core.files import check_writable, write_atomic
 from quantcli.reports.blocks import visible
+from quantcli.system.errors import InputError
+from quantcli.system.files import check_writable, write_atomic
 
 _CONFIGURED = ("calibrate", "quant-embedding", "fuse", "compare")
 

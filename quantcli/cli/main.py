@@ -8,21 +8,18 @@ import threading
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
-from importlib import import_module
 from types import FrameType
 from typing import Any
 
 import click
 
 from quantcli import __version__
-from quantcli.cli import options
+from quantcli.cli import batch, commands, config, options
 from quantcli.cli.run import abandon_stdout
-from quantcli.core.environment import NO_TELEMETRY
-from quantcli.core.errors import QuantcliError
-from quantcli.core.spelling import did_you_mean
 from quantcli.reports.blocks import visible
+from quantcli.system.errors import QuantcliError, did_you_mean
+from quantcli.system.threads import NO_TELEMETRY
 
-_COMMANDS = ("calibrate", "quant-embedding", "fuse", "compare", "inspect", "batch", "config")
 _SIGNALLED = 128
 _SIGPIPE = 13
 
@@ -32,27 +29,21 @@ class _Terminated(KeyboardInterrupt):
 
 
 class _Commands(click.Group):
-    """Finds each command in the module of its name, when it is needed."""
-
     def list_commands(self, ctx: click.Context) -> list[str]:
-        return list(_COMMANDS)
-
-    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
-        if cmd_name not in _COMMANDS:
-            return None
-        module = import_module(f"quantcli.cli.{cmd_name.replace('-', '_')}")
-        command: click.Command = module.command
-        return command
+        return list(self.commands)
 
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         """click would cut each summary to what is left of its line."""
-        commands = ((name, self.get_command(ctx, name)) for name in _COMMANDS)
         with formatter.section("Commands"):
-            formatter.write_dl([(n, c.get_short_help_str(200)) for n, c in commands if c])
+            formatter.write_dl([(n, c.get_short_help_str(200)) for n, c in self.commands.items()])
 
     def resolve_command(self, ctx: click.Context, args: list[str]) -> Any:
-        if args[0] not in _COMMANDS and not args[0].startswith("-") and not ctx.resilient_parsing:
-            ctx.fail(f"No such command {args[0]!r}.{did_you_mean(args[0], _COMMANDS)}")
+        if (
+            args[0] not in self.commands
+            and not args[0].startswith("-")
+            and not ctx.resilient_parsing
+        ):
+            ctx.fail(f"No such command {args[0]!r}.{did_you_mean(args[0], self.commands)}")
         return super().resolve_command(ctx, args)
 
     def invoke(self, ctx: click.Context) -> Any:
@@ -113,6 +104,7 @@ def _unwinding_on_sigterm() -> Iterator[None]:
 
 @click.group(
     cls=_Commands,
+    commands=[*commands.ALL, batch.command, config.command],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
     epilog=options.example("quantcli calibrate model.onnx --data samples/ -o model.int8.onnx")
     + "\n\nExit codes: 0 done; 1 a gate failed; 2 bad usage, config, model or data; "

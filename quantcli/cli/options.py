@@ -6,6 +6,8 @@ from typing import Any, TypeVar
 
 import click
 
+from quantcli.registry import TARGETS
+
 F = TypeVar("F", bound=Callable[..., Any])
 VERBOSE = "quantcli.verbose"
 
@@ -43,9 +45,7 @@ model = click.argument("model", type=PATH)
 output = click.option(
     "-o", "--output", type=PATH, metavar="FILE", required=True, help="Where to write the model."
 )
-target = click.option(
-    "--target", metavar="NAME", help="ort-cpu, ort-vnni or symmetric.  [default: ort-cpu]"
-)
+target = click.option("--target", metavar="NAME", help=f"{', '.join(TARGETS)}.  [default: ort-cpu]")
 keep_failed = click.option(
     "--keep-failed", is_flag=True, help="Write the model even if a gate fails."
 )

@@ -2,26 +2,23 @@
 
 import os
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
-from quantcli.core import progress
-from quantcli.core.errors import InputError
-from quantcli.core.files import same_file
 from quantcli.reports.blocks import visible
-
-if TYPE_CHECKING:
-    from quantcli.api.report import Result
+from quantcli.system import progress
+from quantcli.system.errors import InputError
+from quantcli.system.files import same_file
 
 _GATE_FAILED = 1
 
 
 def run(
-    work: Callable[..., "Result"],
+    function: str,
     *arguments: Any,
     reports: Sequence[Path] = (),
     quiet: bool = False,
@@ -32,6 +29,7 @@ def run(
 ) -> None:
     """Call a function of the API with a command's flags, report, and exit with its verdict."""
     # Imported here to keep `--help` quick.
+    from quantcli.api import commands
     from quantcli.reports import formats, terminal
 
     if min_sqnr is not None or baseline is not None:
@@ -39,7 +37,7 @@ def run(
         settings["gates"] = settings.get("gates", {}) | gates
     _check_destinations(reports, settings.get("config"))
     with showing_progress(quiet):
-        report = work(*arguments, **settings).report
+        report = getattr(commands, function)(*arguments, **settings).report
     # Files first: they must not depend on someone reading the other end of a pipe.
     try:
         for path in reports:
@@ -59,7 +57,7 @@ def abandon_stdout() -> None:
 
 
 def _check_destinations(reports: Sequence[Path], config: Path | None) -> None:
-    from quantcli.api.overwrite import check_not_input
+    from quantcli.api.opening import check_not_input
     from quantcli.config.loader import load_config
     from quantcli.config.schema import Config
     from quantcli.reports.formats import check_format
@@ -68,8 +66,7 @@ def _check_destinations(reports: Sequence[Path], config: Path | None) -> None:
     paths = (flag.name for flag in context.command.params if isinstance(flag.type, click.Path))
     inputs = [context.params[name] for name in paths if name and name not in ("output", "reports")]
     settings = load_config(config) if config and reports else Config()
-    if output := context.params.get("output"):
-        check_not_input(output, inputs, settings)
+    output = context.params.get("output")
     for path in reports:
         check_format(path)
         if output and same_file(path, output):

@@ -7,8 +7,8 @@ from typing import Annotated, Any, Literal, TypeVar, Union, get_args, get_origin
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, ValidationInfo, model_validator
 
-from quantcli.core.spelling import did_you_mean
-from quantcli.core.user_code import parse_reference
+from quantcli.system.errors import did_you_mean
+from quantcli.system.user_code import parse_reference
 
 S = TypeVar("S", bound="Section")
 

@@ -3,10 +3,11 @@
 from collections.abc import Iterator
 
 from quantcli.config.base import Section, merged
-from quantcli.config.calibration import Bits, LayerSettings, Observer
 from quantcli.config.operators import TABLE_KINDS, TABLES, WEIGHTED
+from quantcli.config.quantization import Bits, LayerSettings, Observer
 from quantcli.config.schema import Config
 from quantcli.config.yaml_file import Keys
+from quantcli.targets import target_named
 
 Faults = Iterator[tuple[Keys, str]]
 
@@ -160,8 +161,10 @@ def _calibration_faults(config: Config) -> Faults:
                 (*keys, "codec"),
                 "is for tables. Add Gather to `quantize_op_types`, or remove it.",
             )
-        if config.target == "symmetric" and layer.activation_dtype == "uint8":
-            yield (*keys, "activation_dtype"), "the target symmetric has only int8. Change one."
+        dtype = layer.activation_dtype if config.target != Config().target else None
+        if dtype and dtype not in (allowed := target_named(config.target).activation_dtypes):
+            only = f"the target {config.target} has only {allowed[0]}. Change one."
+            yield (*keys, "activation_dtype"), only
     yield from _activation_faults(config)
 
 

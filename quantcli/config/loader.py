@@ -10,10 +10,9 @@ from pydantic_core import ErrorDetails
 
 from quantcli.config.base import Misfit, S, shown
 from quantcli.config.effect import KEYS_BY_COMMAND, check_consistent, observer_keys
-from quantcli.config.origin import Origin
 from quantcli.config.schema import Config
-from quantcli.config.yaml_file import Document, Keys, read_yaml, to_yaml
-from quantcli.core.errors import ConfigError
+from quantcli.config.yaml_file import Document, Keys, Origin, read_yaml, to_yaml
+from quantcli.system.errors import ConfigError
 
 
 def load_config(path: str | PathLike[str]) -> Config:

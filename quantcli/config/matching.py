@@ -8,7 +8,7 @@ from quantcli.config.base import merged
 from quantcli.config.operators import TABLES
 from quantcli.config.schema import Config
 from quantcli.config.yaml_file import Keys
-from quantcli.core.spelling import did_you_mean
+from quantcli.system.errors import did_you_mean
 
 
 def matches(pattern: str, name: str) -> bool:

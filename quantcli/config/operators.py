@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from quantcli.config.base import Misfit, shown
-from quantcli.core.spelling import did_you_mean
+from quantcli.system.errors import did_you_mean
 
 WEIGHTED = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 TABLE_KINDS = ("lookup_table", "fused_embedding_seq_pool", "pyramid_hash")

@@ -8,10 +8,9 @@ from typing import Any
 from quantcli.config.base import Section, merged
 from quantcli.config.effect import check_command
 from quantcli.config.loader import config_from, config_in, load_config
-from quantcli.config.origin import Origin
 from quantcli.config.schema import Config
-from quantcli.config.yaml_file import Keys, read_yaml
-from quantcli.core.errors import ConfigError
+from quantcli.config.yaml_file import Keys, Origin, read_yaml
+from quantcli.system.errors import ConfigError
 
 ConfigSource = Config | Mapping[str, Any] | str | PathLike[str] | None
 

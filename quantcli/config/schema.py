@@ -7,12 +7,20 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, Field, PrivateAttr, model_validator
 
 from quantcli.config.base import Misfit, Section
-from quantcli.config.calibration import Bits, LayerSettings, Methods, Observer, Override, Tune
 from quantcli.config.data import Data
 from quantcli.config.fusion import Fusion
 from quantcli.config.gates import Gates
 from quantcli.config.operators import BY_LOWER_CASE, OPERATORS, from_paddle, operator_name
-from quantcli.config.origin import Origin
+from quantcli.config.quantization import (
+    Bits,
+    LayerSettings,
+    Methods,
+    Observer,
+    Override,
+    TargetName,
+    Tune,
+)
+from quantcli.config.yaml_file import Origin
 
 Operator = Annotated[str, AfterValidator(operator_name)]
 
@@ -33,7 +41,7 @@ class Config(Section):
     codec: Literal["auto", "abs_max", "log", "row", "block", "codebook"] = "auto"
     mode: Literal["smart", "full"] = "smart"
     effort: Literal["fast", "balanced"] = "balanced"
-    target: Literal["ort-cpu", "ort-vnni", "symmetric"] = "ort-cpu"
+    target: TargetName = "ort-cpu"
     exclude: tuple[str, ...] = ()
     operators: dict[Operator, LayerSettings] = Field(default_factory=dict)
     """Sections by operator type; in a file they stand at the top level."""

@@ -5,14 +5,14 @@ Scalars follow YAML 1.2, so `1e-3` is a number and `no` is a word. A repeated ke
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import yaml
 
-from quantcli.core.errors import ConfigError
-from quantcli.core.text_file import read_text
+from quantcli.system.errors import ConfigError
+from quantcli.system.files import read_text
 
 MAX_BYTES = 4 << 20
 MAX_DEPTH = 32
@@ -29,6 +29,7 @@ _SCALARS = {
     "float": r"[-+]?((\.[0-9]+|[0-9]+\.[0-9]*)([eE][-+]?[0-9]+)?|[0-9]+[eE][-+]?[0-9]+)",
     "merge": r"<<",
 }
+_PADDLE_SPELLING = {"codec": "quantize_type", "bits": "quantize_bits"}
 
 
 @dataclass(frozen=True)
@@ -184,3 +185,36 @@ def _scalar(node: yaml.Node, kind: str) -> Any:
                 return int(text) if kind == "int" else float(text)
             return None if kind == "null" else text.lower() == "true"
     raise _fault(node.start_mark, f"the tag {node.tag!r} is not supported. Remove it.")
+
+
+@dataclass(frozen=True)
+class Origin:
+    """Not part of a config's value: any two compare equal."""
+
+    places: Mapping[Keys, str] = field(default_factory=dict, compare=False)
+    """`file:line` by lower-case keys; empty text for what an option set."""
+    command: str | None = field(default=None, compare=False)
+    """The command that the config was resolved for."""
+
+    @classmethod
+    def of(cls, document: Document) -> "Origin":
+        """The places of a file's keys."""
+        places = {_lower(keys): document.where(keys) for keys in document.lines}
+        return cls({(): str(document.path)} | places)
+
+    def error(self, keys: Keys, message: str) -> ConfigError:
+        """An error of the form `file:line: key.path: message`."""
+        if keys[:1] == ("operators",) and len(keys) > 1:
+            keys = keys[1:] if _lower(keys[:2]) not in self.places else keys
+        if len(keys) > 1 and (theirs := _PADDLE_SPELLING.get(str(keys[1]))):
+            keys = (keys[0], theirs) if _lower((keys[0], theirs)) in self.places else keys
+        known = _lower(keys)
+        while known and known not in self.places:
+            known = known[:-1]
+        dotted = "".join(f"[{key}]" if isinstance(key, int) else f".{key}" for key in keys)
+        parts = (self.places.get(known), dotted.removeprefix(".")[:200], message)
+        return ConfigError(": ".join(filter(None, parts)))
+
+
+def _lower(keys: Keys) -> Keys:
+    return tuple(key.lower() if isinstance(key, str) else key for key in keys)

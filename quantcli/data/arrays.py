@@ -11,12 +11,11 @@ from typing import IO, Any
 
 import numpy as np
 
-from quantcli.core.errors import DataError, QuantcliError
-from quantcli.core.samples import Array
 from quantcli.data.fit import fit
 from quantcli.data.labels import labels_in_order, labels_of_files
-from quantcli.data.piece import LABEL_KEYS, Piece, Reading, Rows, array_piece, labelled
-from quantcli.data.spool import Spool
+from quantcli.data.piece import LABEL_KEYS, Piece, Reading, Rows, Spool, array_piece, labelled
+from quantcli.numerics.arrays import Array
+from quantcli.system.errors import DataError, QuantcliError
 
 MAX_EXPANSION = 200
 """Times its packed size that an archive may unpack to, once past `FREE_EXPANSION` bytes."""

@@ -7,9 +7,10 @@ from typing import overload
 
 import numpy as np
 
-from quantcli.core.errors import DataError
-from quantcli.core.samples import Array, Batch
 from quantcli.data.fit import Fitted
+from quantcli.numerics.arrays import Array
+from quantcli.runtime.samples import Batch
+from quantcli.system.errors import DataError
 
 _MAX_ROWS = 32
 _VALUES_IN_A_BATCH = 1 << 18
@@ -36,10 +37,17 @@ Group = tuple[Part, ...]
 class Batches(Sequence[Batch]):
     """Reads a batch each time it is asked for one, and keeps none."""
 
-    groups: Sequence[Group]
+    groups: Sequence[Group] = ()
     notes: tuple[str, ...] = ()
     divisible: bool = False
     """Whether the rows of a batch may be dealt out to other batches."""
+
+    @property
+    def samples(self) -> int:
+        return sum(map(samples_in, self.groups))
+
+    def __add__(self, other: "Batches") -> "Batches":
+        return replace(self, groups=[*self.groups, *other.groups])
 
     def __len__(self) -> int:
         return len(self.groups)
@@ -60,7 +68,6 @@ class Batches(Sequence[Batch]):
 
 
 def samples_in(group: Group) -> int:
-    """The size of the batch."""
     return sum(part.samples for part in group)
 
 
@@ -194,3 +201,32 @@ def _capped(groups: list[Group], cap: int, rng: np.random.Generator) -> list[Gro
         kept[index] = group
         room -= samples_in(group)
     return [kept[index] for index in sorted(kept)]
+
+
+def split(batches: Batches, share: float, seed: int) -> tuple[Batches, Batches]:
+    """`(rest, taken)`, with about `share` of the samples taken and at least one left.
+
+    A set that came in one piece is split by sample, any other by batch; so nothing is taken from a
+    lone batch that the model cannot run in parts.
+    """
+    rng = np.random.default_rng(seed)
+    if batches.divisible and batches.groups:
+        rows = np.concatenate([part.rows for group in batches.groups for part in group])
+        rest, taken = _deal(len(rows), share, rng)
+        return _regrouped(batches, rows[rest]), _regrouped(batches, rows[taken])
+    rest, taken = _deal(len(batches), share, rng)
+    first, second = ([batches.groups[index] for index in part] for part in (rest, taken))
+    return replace(batches, groups=first), replace(batches, groups=second)
+
+
+def _deal(count: int, share: float, rng: np.random.Generator) -> tuple[Array, Array]:
+    taken = min(max(round(count * share), 1), max(count - 1, 0)) if share > 0 else 0
+    order = rng.permutation(count)
+    return np.sort(order[taken:]), np.sort(order[:taken])
+
+
+def _regrouped(batches: Batches, rows: Array) -> Batches:
+    fitted, size = batches.groups[0][0].fitted, max(map(samples_in, batches.groups))
+    rows = np.sort(rows)
+    groups = [(Part(fitted, rows[start : start + size]),) for start in range(0, len(rows), size)]
+    return replace(batches, groups=groups)

@@ -2,8 +2,9 @@
 
 import numpy as np
 
-from quantcli.core.errors import DataError
-from quantcli.core.samples import Array, InputSpec
+from quantcli.numerics.arrays import Array
+from quantcli.runtime.samples import InputSpec
+from quantcli.system.errors import DataError
 
 
 def converted(array: Array, spec: InputSpec, source: str) -> Array:

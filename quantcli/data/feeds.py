@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from quantcli.core.errors import DataError
-from quantcli.core.samples import Array, Batch
-from quantcli.core.user_code import load_function, running
 from quantcli.data.fit import fit
-from quantcli.data.piece import Column, Piece, Reading, Rows, array_piece
-from quantcli.data.spool import Spool
+from quantcli.data.piece import Column, Piece, Reading, Rows, Spool, array_piece
+from quantcli.numerics.arrays import Array
+from quantcli.runtime.samples import Batch
+from quantcli.system.errors import DataError
+from quantcli.system.user_code import load_function, running
 
 MAX_FEEDS = 100_000
 """Without `max_samples`, a generator that yields more than this is taken to be endless."""

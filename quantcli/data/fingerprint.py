@@ -6,12 +6,12 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from quantcli.config.data import Data
-from quantcli.core.errors import DataError
-from quantcli.core.hashes import file_hash
-from quantcli.core.samples import Batch
-from quantcli.core.user_code import parse_reference
 from quantcli.data.listing import files_under
 from quantcli.data.text import tokenizer_path
+from quantcli.runtime.samples import Batch
+from quantcli.system.errors import DataError
+from quantcli.system.files import file_hash
+from quantcli.system.user_code import parse_reference
 
 
 def fingerprint_source(source: str | os.PathLike[str], settings: Data) -> str | None:

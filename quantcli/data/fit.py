@@ -8,11 +8,11 @@ from typing import Literal
 
 import numpy as np
 
-from quantcli.core.errors import DataError
-from quantcli.core.samples import Array, InputSpec
-from quantcli.core.spelling import did_you_mean
 from quantcli.data.convert import converted
 from quantcli.data.piece import LABEL_KEYS, Piece, Shape
+from quantcli.numerics.arrays import Array
+from quantcli.runtime.samples import InputSpec
+from quantcli.system.errors import DataError, did_you_mean
 
 MAX_SAMPLES = 50_000_000
 
@@ -44,7 +44,6 @@ class Fitted:
         return self.count * self.row_size
 
     def read(self, rows: Array) -> tuple[dict[str, Array], Array | None]:
-        """The feeds and the labels of some rows."""
         names = [spec.name for spec in self.inputs if spec.name not in self.shared]
         whole = self.kind != "stack" and len(rows) == self.count
         arrays = dict(
@@ -62,7 +61,6 @@ class Fitted:
         return feeds, None if labels is None else self._per_sample(labels, len(rows))
 
     def source(self, rows: Array) -> str:
-        """Where some rows came from."""
         first, more = int(rows[0]), f" and {len(rows) - 1} more" if len(rows) > 1 else ""
         if self.piece.row_names:
             return self.piece.row_names[first] + more

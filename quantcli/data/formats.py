@@ -4,8 +4,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from quantcli.core.errors import DataError
-from quantcli.core.spelling import did_you_mean
 from quantcli.data.arrays import read_arrays
 from quantcli.data.images import read_images
 from quantcli.data.labels import LABELS_FILE
@@ -13,12 +11,11 @@ from quantcli.data.listing import files_under
 from quantcli.data.piece import Piece, Reading
 from quantcli.data.tensors import read_test_sets
 from quantcli.data.text import TOKENIZER_FILE, read_texts
+from quantcli.system.errors import DataError, did_you_mean
 
 
 @dataclass(frozen=True)
 class Format:
-    """A reader, and the files that it is for."""
-
     name: str
     suffixes: tuple[str, ...]
     read: Callable[[Path, Sequence[Path], Reading], list[Piece]]

@@ -9,10 +9,11 @@ import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
 
 from quantcli.config import data as config
-from quantcli.core.errors import DataError
-from quantcli.core.samples import Array, InputSpec
 from quantcli.data.labels import labels_of_files
 from quantcli.data.piece import Piece, Reading, sample_list
+from quantcli.numerics.arrays import Array
+from quantcli.runtime.samples import InputSpec
+from quantcli.system.errors import DataError
 
 MAX_PIXELS = 150_000_000
 
@@ -25,7 +26,6 @@ Sides = tuple[int | None, int | None]
 
 
 def read_images(root: Path, files: Sequence[Path], reading: Reading) -> list[Piece]:
-    """All the pictures as one piece."""
     spec = reading.sole_input(root)
     recipe = _recipe(reading.settings.image, spec)
     if not reading.settings.image.model_fields_set & {"preset", "scale", "mean", "std"}:

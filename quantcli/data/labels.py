@@ -7,10 +7,10 @@ from pathlib import Path
 
 import numpy as np
 
-from quantcli.core.errors import DataError
-from quantcli.core.samples import Array
 from quantcli.data.piece import Reading
 from quantcli.data.table import LABEL_HEADINGS, Row, class_number, read_table
+from quantcli.numerics.arrays import Array
+from quantcli.system.errors import DataError
 
 LABELS_FILE = "labels.csv"
 

@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from quantcli.core.errors import DataError
+from quantcli.system.errors import DataError
 
 _SYSTEM_NAMES = {"__macosx", "__pycache__", "thumbs.db", "desktop.ini"}
 

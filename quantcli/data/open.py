@@ -5,16 +5,20 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
+import onnx_ir as ir
+
 from quantcli.config.data import Data
 from quantcli.config.schema import Config
-from quantcli.core.errors import DataError
-from quantcli.core.samples import Array, Batch, InputSpec
-from quantcli.core.user_code import parse_reference
 from quantcli.data.batches import Batches, plan_batches
 from quantcli.data.feeds import read_feeds, read_function
 from quantcli.data.fit import fit
 from quantcli.data.formats import find_files
 from quantcli.data.piece import Piece, Reading
+from quantcli.numerics.arrays import Array
+from quantcli.runtime.samples import Batch, InputSpec
+from quantcli.runtime.session import input_specs
+from quantcli.system.errors import DataError
+from quantcli.system.user_code import parse_reference
 
 DataSource = str | PathLike[str] | Mapping[str, Any] | Array | Iterable[Any]
 
@@ -26,7 +30,7 @@ def open_data(
     *,
     max_samples: int | None = None,
     seed: int = 0,
-) -> Sequence[Batch]:
+) -> Batches:
     """Check every file's names and shapes now; values are read, and checked, batch by batch."""
     if isinstance(source, str) and not source:  # an unset variable, not the current folder
         raise DataError("The path of the data is empty. Name a file or a folder.")
@@ -42,6 +46,11 @@ def open_data(
     if not batches:
         raise DataError(f"{name} holds no samples. Give at least one.")
     return batches
+
+
+def open_for(model: ir.Model, source: DataSource, config: Config) -> Batches:
+    specs, limit = input_specs(model), config.max_samples
+    return open_data(source, specs, config.data, max_samples=limit, seed=config.seed)
 
 
 def notes_of(batches: Sequence[Batch]) -> tuple[str, ...]:

@@ -1,23 +1,44 @@
 """What a reader hands over: arrays whose shapes are known, and whose rows are read on demand."""
 
+import os
+import shutil
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 from types import EllipsisType
-from typing import Protocol
+from typing import IO, Protocol
 
 import numpy as np
 
 from quantcli.config.data import Data
-from quantcli.core.errors import DataError
-from quantcli.core.samples import Array, InputSpec
-from quantcli.data.spool import Spool
+from quantcli.numerics.arrays import Array
+from quantcli.runtime.samples import InputSpec
+from quantcli.system.errors import DataError
+from quantcli.system.files import writing
+from quantcli.system.scratch import nameless_file
 
 Rows = Array | EllipsisType
 """Indices along axis 0, or everything."""
 Shape = tuple[int, ...]
 
 LABEL_KEYS = ("label", "labels")
+
+
+class Spool:
+    """One nameless file, made when first needed, which goes with this object or the process."""
+
+    @cached_property
+    def file(self) -> IO[bytes]:
+        return nameless_file(self)
+
+    def append(self, content: IO[bytes]) -> int:
+        """Copy `content` in, and return the offset at which it starts."""
+        with writing("a scratch copy of the data (TMPDIR chooses the folder)"):
+            offset = self.file.seek(0, os.SEEK_END)
+            shutil.copyfileobj(content, self.file)
+            self.file.flush()
+        return offset
 
 
 class Column(Protocol):
@@ -65,7 +86,6 @@ class Reading:
 
 
 def array_piece(source: str, columns: Mapping[str, Column]) -> Piece:
-    """A piece made of arrays."""
     shapes = {name: column.shape for name, column in columns.items()}
     return Piece(source, shapes, lambda names, rows: {name: columns[name][rows] for name in names})
 

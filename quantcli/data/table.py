@@ -8,8 +8,8 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from quantcli.core.errors import DataError
-from quantcli.core.text_file import read_text
+from quantcli.system.errors import DataError
+from quantcli.system.files import read_text
 
 MAX_TEXT_BYTES = 256 << 20
 LABEL_HEADINGS = ("label", "labels", "label_id", "class", "class_id", "class_index", "target")
@@ -61,7 +61,6 @@ def read_table(path: Path, headings: Collection[str]) -> list[Row]:
 
 
 def class_number(path: Path, row: Row, column: int) -> int:
-    """The whole number in a label's cell."""
     cell = row.cell(column)
     # As numpy.savetxt and pandas write one too, but not 1.000, which may be a thousand.
     if re.fullmatch(r"[-+]?\d{1,9}([.,](\d{1,2}|\d{4,20}))?|\d([.,]\d{1,20})?[eE]\+?0?\d", cell):

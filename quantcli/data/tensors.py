@@ -8,9 +8,9 @@ from pathlib import Path
 import onnx
 from google.protobuf.message import DecodeError
 
-from quantcli.core.errors import DataError
-from quantcli.core.samples import Array
 from quantcli.data.piece import Piece, Reading, Rows
+from quantcli.numerics.arrays import Array
+from quantcli.system.errors import DataError
 
 
 def read_test_sets(root: Path, files: Sequence[Path], reading: Reading) -> list[Piece]:

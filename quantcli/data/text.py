@@ -10,12 +10,13 @@ from typing import Any
 import numpy as np
 
 from quantcli.config.data import Data
-from quantcli.core.errors import DataError
-from quantcli.core.samples import Array, InputSpec
-from quantcli.core.text_file import read_text
 from quantcli.data.labels import labels_in_order
 from quantcli.data.piece import Piece, Reading, sample_list
 from quantcli.data.table import LABEL_HEADINGS, MAX_TEXT_BYTES, class_number, read_table
+from quantcli.numerics.arrays import Array
+from quantcli.runtime.samples import InputSpec
+from quantcli.system.errors import DataError
+from quantcli.system.files import read_text
 
 TOKENIZER_FILE = "tokenizer.json"
 
@@ -47,12 +48,10 @@ class _Line:
 
 
 def tokenizer_path(root: Path, settings: Data) -> Path:
-    """The tokenizer for the text at `root`."""
     return settings.text.tokenizer or (root if root.is_dir() else root.parent) / TOKENIZER_FILE
 
 
 def read_texts(root: Path, files: Sequence[Path], reading: Reading) -> list[Piece]:
-    """All the lines as one piece."""
     lines = [line for file in files for line in _lines(file)]
     inputs = [spec for spec in reading.inputs if not spec.optional]
     roles = {spec.name: _role(spec, len(inputs) == 1) for spec in inputs}

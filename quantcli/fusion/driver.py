@@ -6,15 +6,15 @@ from collections.abc import Sequence
 import onnx_ir as ir
 
 from quantcli.config.fusion import Fusion
-from quantcli.core.errors import ModelError
+from quantcli.fusion.prepare import is_protected
 from quantcli.fusion.record import FusionRecord, NearMatch, RuleCount
 from quantcli.fusion.rewriter import Rewriter
 from quantcli.fusion.rule import Declined, Edit, Rule, Stage
 from quantcli.fusion.rules import selected
 from quantcli.graph.edit import is_op, opset
-from quantcli.graph.fold import is_protected
 from quantcli.graph.opset import raised
 from quantcli.graph.shapes import infer_shapes
+from quantcli.system.errors import ModelError
 
 
 def fuse(model: ir.Model, settings: Fusion) -> tuple[ir.Model, FusionRecord]:

@@ -6,12 +6,13 @@ from dataclasses import dataclass, replace
 import numpy as np
 import onnx_ir as ir
 
-from quantcli.core.samples import Array
-from quantcli.fusion.layers import read_layer
+from quantcli.fusion import weights
 from quantcli.fusion.matching import made_by, permutation, scalar
 from quantcli.fusion.steps import per_channel, read_step
+from quantcli.fusion.weights import foldable
 from quantcli.graph.edit import attribute, sole_consumer
 from quantcli.graph.symbols import dimensions, integers, rank, same_dimensions
+from quantcli.numerics.arrays import Array
 
 HEADS_FIRST, KEYS_LAST = [0, 2, 1, 3], [0, 2, 3, 1]
 _PARTS_FIRST, _LAST_TWO_SWAPPED = [2, 0, 3, 1, 4], [0, 1, 3, 2]
@@ -113,10 +114,10 @@ def shared_projections(parts: list[Heads]) -> list[Projection]:
         step = read_step(made_by(part.source, "Add"))
         product = part.source if step is None else step.source
         matmul = made_by(product, "MatMul")
-        layer = None if matmul is None else read_layer(matmul)
+        layer = None if matmul is None else foldable(matmul)
         if layer is None or (x := layer.node.inputs[0]) is None or rank(x) != 3:
             return []
-        weight, width = layer.node.inputs[1], layer.channels(output=True)
+        weight, width = layer.node.inputs[1], weights.channels(layer, output=True)
         assert weight is not None
         # Three weights are copied into one, which must not leave them in the file as well.
         owned = [part.source, product, *([weight] if part.third is None else [])]

@@ -5,11 +5,11 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 import onnx_ir as ir
 
-from quantcli.core.samples import Array
+from quantcli.fusion.prepare import is_protected
 from quantcli.fusion.rule import Declined, Edit
 from quantcli.graph.edit import attribute, is_constant, is_op, sole_consumer
-from quantcli.graph.fold import is_protected
 from quantcli.graph.symbols import dimensions, rank
+from quantcli.numerics.arrays import Array
 
 FLOATS = (ir.DataType.FLOAT, ir.DataType.FLOAT16, ir.DataType.DOUBLE)
 
@@ -68,7 +68,6 @@ def either_order(node: ir.Node | None) -> Iterator[tuple[ir.Value, ir.Value]]:
 
 
 def permutation(node: ir.Node | None) -> list[int] | None:
-    """The order of axes that a Transpose gives."""
     if node is None:
         return None
     if "perm" in node.attributes:
@@ -95,7 +94,6 @@ def fits_within(array: Array, value: ir.Value | None) -> bool:
 
 
 def is_representable(array: Array, dtype: np.dtype[np.floating]) -> bool:
-    """Whether every element is finite in `dtype`."""
     return bool(np.all(np.abs(array) <= np.finfo(dtype).max))
 
 

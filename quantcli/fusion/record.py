@@ -2,21 +2,17 @@
 
 from typing import Literal
 
-from pydantic import BaseModel, ConfigDict
+from quantcli.system.record import Record
 
 
-class _Record(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid")
-
-
-class RuleCount(_Record):
+class RuleCount(Record):
     """How often a rule that was switched on applied."""
 
     rule: str
     count: int
 
 
-class NearMatch(_Record):
+class NearMatch(Record):
     """A place that a rule recognised and left alone."""
 
     rule: str
@@ -24,7 +20,7 @@ class NearMatch(_Record):
     reason: str
 
 
-class Check(_Record):
+class Check(Record):
     """The fused model's outputs against the original's."""
 
     status: Literal["equal", "different", "not_run"]
@@ -39,7 +35,7 @@ class Check(_Record):
     rule_at_fault: str | None = None
 
 
-class FusionRecord(_Record):
+class FusionRecord(Record):
     """One run of the rules. Node counts include subgraphs and leave out Constants."""
 
     rules: tuple[RuleCount, ...]

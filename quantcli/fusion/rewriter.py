@@ -8,9 +8,9 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import ArrayLike
 
-from quantcli.core.samples import Array
 from quantcli.graph import storage
 from quantcli.graph.edit import Editor, is_constant, operand, opset, subgraphs
+from quantcli.numerics.arrays import Array
 
 _CHUNK_ELEMENTS = 1 << 20
 _STORED_FROM_BYTES = 256 << 10
@@ -73,7 +73,6 @@ class Rewriter(Editor):
         self.prune(follower)
 
     def rewire(self, node: ir.Node, index: int, value: ir.Value | None) -> None:
-        """Change one input."""
         old = operand(node, index)
         if index >= len(node.inputs):
             node.resize_inputs(index + 1)

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
-from quantcli.core.samples import Array
 from quantcli.fusion.matching import FLOATS
 from quantcli.graph.edit import attribute, constant, is_constant, is_op
 from quantcli.graph.shapes import rank
+from quantcli.numerics.arrays import Array
 
 ARITHMETIC = ("Add", "Sub", "Mul", "Div")
 NORM = "BatchNormalization"

@@ -1,1 +1,1 @@
-"""Loading, editing, running and saving ONNX graphs."""
+"""Loading, editing and saving ONNX graphs."""

@@ -1,13 +1,13 @@
 """Reading and changing a graph, subgraphs included."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 from numpy.typing import ArrayLike
 
-from quantcli.core.samples import Array
+from quantcli.numerics.arrays import Array
 
 
 def is_constant(value: ir.Value | None) -> bool:
@@ -28,13 +28,11 @@ def operand(node: ir.Node, index: int) -> ir.Value | None:
 
 
 def attribute(node: ir.Node, name: str, default: Any = None) -> Any:
-    """An attribute's value."""
     found = node.attributes.get(name)
     return default if found is None else found.value
 
 
 def is_op(node: ir.Node | None, *op_types: str) -> bool:
-    """Whether `node` is one of these standard operators."""
     return node is not None and node.domain == "" and node.op_type in op_types
 
 
@@ -47,12 +45,10 @@ def sole_consumer(value: ir.Value) -> ir.Node | None:
 
 
 def opset(model: ir.Model) -> int:
-    """The version of the standard operator set."""
     return model.opset_imports.get("", 0)
 
 
 def subgraphs(node: ir.Node) -> Iterator[ir.Graph]:
-    """The graphs that `node` holds as attributes."""
     for attr in node.attributes.values():
         if attr.type == ir.AttributeType.GRAPH:
             yield attr.as_graph()
@@ -136,6 +132,31 @@ class Editor:
         new.type, new.shape, new.doc_string = old.type, old.shape, old.doc_string
 
 
+def part_of(
+    model: ir.Model, inputs: Mapping[ir.Value, ir.Value], outputs: Sequence[ir.Value]
+) -> ir.Model:
+    """A model that computes `outputs` from constants and `inputs`, for which new values stand."""
+    imports, copies = dict(model.opset_imports), dict(inputs)
+    graph = ir.Graph(list(inputs.values()), [], nodes=[], opset_imports=imports, name="part")
+    needed, pending = set[ir.Node](), list(outputs)
+    for value in pending:
+        if value not in inputs and (node := value.producer()) and node not in needed:
+            needed.add(node)
+            pending += filter(None, node.inputs)
+    for value in dict.fromkeys(pending):
+        if value not in inputs and value.producer() is None:
+            copies[value] = ir.Value(name=value.name, const_value=value.const_value)
+            graph.register_initializer(copies[value])
+    for node in filter(needed.__contains__, model.graph.all_nodes()):
+        copies |= {value: ir.Value(name=value.name) for value in node.outputs}
+        given, made = [v and copies[v] for v in node.inputs], [copies[v] for v in node.outputs]
+        graph.append(
+            ir.Node(node.domain, node.op_type, given, node.attributes.values(), outputs=made)
+        )
+    graph.outputs.extend(copies[value] for value in outputs)
+    return ir.Model(graph, ir_version=max(model.ir_version, 4))
+
+
 def remove_unused(model: ir.Model) -> None:
     """Drop the nodes and constants that no output depends on."""
     _remove_unused_nodes(model.graph)
@@ -155,3 +176,20 @@ def _remove_unused_nodes(graph: ir.Graph) -> None:
             for index in range(len(nested.inputs)):
                 nested.replace_input_with(index, None)
         graph.remove(node, safe=True)
+
+
+def make_names_unique(model: ir.Model) -> None:
+    """Name the unnamed nodes and number repeated names; the first holder keeps its own."""
+    editor = Editor(model)
+    seen: set[str] = set()
+    for node in model.graph.all_nodes():
+        if not node.name or node.name in seen:
+            node.name = editor.fresh(node.name or node.op_type)
+        seen.add(node.name)
+    seen.clear()
+    for value in list(values(model)):
+        if not value.name:
+            continue  # an optional output that is left out
+        if value.name in seen:
+            value.name = editor.fresh(value.name)
+        seen.add(value.name)

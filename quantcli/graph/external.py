@@ -5,8 +5,8 @@ from pathlib import Path
 
 import onnx_ir as ir
 
-from quantcli.core.errors import ModelError
 from quantcli.graph import storage
+from quantcli.system.errors import ModelError
 
 
 class ExternalData:

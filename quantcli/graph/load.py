@@ -11,11 +11,9 @@ import onnx_ir as ir
 from google.protobuf.message import DecodeError
 from onnx_ir.passes.common import LiftConstantsToInitializersPass
 
-from quantcli.core.errors import ModelError, QuantcliError
 from quantcli.graph import storage, wire
 from quantcli.graph.external import ExternalData
-from quantcli.graph.session import Runtime, Session
-from quantcli.graph.validate import checker_objection
+from quantcli.system.errors import ModelError, QuantcliError
 
 # What onnx-ir logs about a damaged graph is said once, by the error that follows.
 logging.getLogger("onnx_ir").addHandler(logging.NullHandler())
@@ -38,7 +36,7 @@ class Source:
     path: Path
     data_files: tuple[Path, ...]
     objection: str | None = None
-    """What onnx's checker has against a model that onnxruntime accepts."""
+    """What onnx's checker has against the model."""
     data_locations: tuple[str, ...] = ()
     """The data files as the model names them."""
 
@@ -47,7 +45,7 @@ class Source:
         return sum(file.stat().st_size for file in (self.path, *self.data_files))
 
 
-def load(path: Path) -> Source:
+def read(path: Path) -> Source:
     """Read `path`, with Constant nodes lifted and large tensors left on disk."""
     scratch = storage.ScratchFile()
     proto = _parse(path, scratch)
@@ -58,7 +56,7 @@ def load(path: Path) -> Source:
         with warnings.catch_warnings(action="error", category=UserWarning):
             model = ir.serde.deserialize_model(proto)
         _check_references(model)
-        _normalise(model)
+        normalise(model)
         _settle_tensors(model, data)
         if objection := checker_objection(model):
             model.graph.sort()  # the runtime takes nodes in any order
@@ -66,12 +64,7 @@ def load(path: Path) -> Source:
     except (QuantcliError, MemoryError):
         raise
     except Exception as error:  # a damaged file can trip any line of the libraries
-        raise _damaged(path, _root_cause(error)) from error
-    if objection:
-        try:
-            Session(model, Runtime(threads=1), optimize=False)
-        except ModelError as error:
-            raise _damaged(path, objection) from error
+        raise damaged(path, _root_cause(error)) from error
     return Source(model, path, data.files, objection, data.locations)
 
 
@@ -124,7 +117,7 @@ def _check_references(model: ir.Model) -> None:
             raise ValueError(f"input {value.name!r} has no type")
 
 
-def _normalise(model: ir.Model) -> None:
+def normalise(model: ir.Model) -> None:
     """Give one form to what exporters write in several."""
     if "ai.onnx" in model.opset_imports:
         model.opset_imports.setdefault("", model.opset_imports.pop("ai.onnx"))
@@ -183,7 +176,7 @@ def _root_cause(error: BaseException) -> str:
     return " ".join(str(error).split())[:300].rstrip(".") or type(error).__name__
 
 
-def _damaged(path: Path, reason: str) -> ModelError:
+def damaged(path: Path, reason: str) -> ModelError:
     printable = "".join(letter if letter.isprintable() else "?" for letter in reason)
     return ModelError(f"{path} is not a valid ONNX model: {printable}. Export or copy it again.")
 
@@ -193,3 +186,23 @@ def _not_onnx(path: Path, start: bytes) -> ModelError:
         if start.startswith(magic):
             return ModelError(f"{path} {advice}")
     return ModelError(f"{path} is not an ONNX model, or is cut short. Export or copy it again.")
+
+
+def checker_objection(model: ir.Model) -> str | None:
+    """What `onnx.checker`'s full check finds wrong with `model`, if anything."""
+    storage.spill(model)
+    large = [pair for pair in storage.initializers(model) if storage.is_large(pair[1])]
+    try:
+        for value, tensor in large:
+            # The checker looks for no file behind a location that starts with "#".
+            shape = ir.Shape(tensor.shape.numpy())
+            value.const_value = ir.ExternalTensor("#", 0, 0, tensor.dtype, shape=shape, name="")
+        content = ir.serde.serialize_model(model).SerializeToString()
+    finally:
+        for value, tensor in large:
+            value.const_value = tensor
+    try:
+        onnx.checker.check_model(content, full_check=True)
+    except Exception as error:  # the errors of its C++ side share no base class
+        return " ".join(str(error).split())[:300].rstrip(".")
+    return None

@@ -9,11 +9,19 @@ import onnx
 import onnx_ir as ir
 from onnx_ir.passes.common import InlinePass, LiftConstantsToInitializersPass
 
-from quantcli.core.errors import ModelError
 from quantcli.graph import storage
-from quantcli.graph.edit import Editor, attribute, is_op, operand, opset, remove_unused, values
-from quantcli.graph.names import make_names_unique
+from quantcli.graph.edit import (
+    Editor,
+    attribute,
+    is_op,
+    make_names_unique,
+    operand,
+    opset,
+    remove_unused,
+    values,
+)
 from quantcli.graph.shapes import infer_shapes, rank
+from quantcli.system.errors import ModelError
 
 # The tables below list every change of meaning or of form between these opsets.
 _OLDEST_EDITED, _NEWEST_EDITED = 11, 23

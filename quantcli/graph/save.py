@@ -14,13 +14,12 @@ from pathlib import Path
 import onnx
 import onnx_ir as ir
 
-from quantcli.core import files
-from quantcli.core.errors import QuantcliError
-from quantcli.core.hashes import file_hash
-from quantcli.core.scratch import locked, working_folder
 from quantcli.graph import storage, wire
-from quantcli.graph.load import Source
-from quantcli.graph.validate import checker_objection
+from quantcli.graph.load import Source, checker_objection
+from quantcli.system import files
+from quantcli.system.errors import QuantcliError
+from quantcli.system.files import file_hash
+from quantcli.system.scratch import locked, working_folder
 
 MAX_FILE_BYTES = 2**31 - 1  # protobuf's limit
 # The runtime maps external data, but loads a single file at twice its size. So those who keep

@@ -59,7 +59,6 @@ def infer_shapes(model: ir.Model) -> None:
 
 
 def infer_node(node: ir.Node, kinds: Sequence[Kind | None], version: int) -> list[Kind]:
-    """The types of a node's outputs, given its inputs'."""
     if Kind() in kinds:
         return [Kind()] * len(node.outputs)
     aliases: dict[Dim, Dim] = {}

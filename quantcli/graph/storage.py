@@ -19,10 +19,10 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from quantcli.core.errors import ModelError
-from quantcli.core.files import writing
-from quantcli.core.samples import Array
-from quantcli.core.scratch import working_folder
+from quantcli.numerics.arrays import Array
+from quantcli.system.errors import ModelError
+from quantcli.system.files import writing
+from quantcli.system.scratch import working_folder
 
 STORED_FROM_BYTES = 16 * 1024
 ALIGNMENT = 4096
@@ -54,7 +54,6 @@ class ScratchFile:
 
     @contextmanager
     def open(self) -> Iterator[BinaryIO]:
-        """The file, to append to."""
         with (
             writing(f"a temporary file in {tempfile.gettempdir()} (TMPDIR chooses the folder)"),
             self.path.open("ab") as file,
@@ -158,7 +157,6 @@ def initializers(model: ir.Model) -> Iterator[tuple[ir.Value, ir.TensorProtocol]
 
 
 def is_large(tensor: ir.TensorProtocol) -> bool:
-    """Whether `tensor` belongs in a file."""
     return tensor.dtype != ir.DataType.STRING and tensor.nbytes >= STORED_FROM_BYTES
 
 

@@ -11,8 +11,8 @@ from itertools import zip_longest
 import numpy as np
 import onnx_ir as ir
 
-from quantcli.core.samples import Array
 from quantcli.graph.edit import attribute, constant, is_constant, is_op, operand
+from quantcli.numerics.arrays import Array
 
 Dim = int | str | None
 
@@ -33,7 +33,6 @@ SHAPE_OPS += _SAME_ELEMENTS
 
 
 def rank(value: ir.Value | None) -> int | None:
-    """The number of axes, if known."""
     return None if value is None or value.shape is None else len(value.shape)
 
 
@@ -132,7 +131,6 @@ def _element(op_type: str, first: Dim, second: Dim, third: Dim = None) -> Dim:
 
 
 def reshaped(node: ir.Node) -> list[Dim] | None:
-    """The shape that a Reshape gives."""
     source, target = dimensions(node.inputs[0]), elements(operand(node, 1))
     if target is None:
         return None
@@ -162,7 +160,6 @@ def _quotient(whole: Sequence[Dim], part: Sequence[Dim]) -> Dim:
 
 
 def expanded(node: ir.Node) -> list[Dim] | None:
-    """The shape that an Expand gives."""
     source, target = dimensions(node.inputs[0]), elements(operand(node, 1))
     if source is None or target is None:
         return None

@@ -102,12 +102,10 @@ def model_parts(model: onnx.ModelProto, weights: dict[str, storage.StoredTensor]
 
 
 def size(parts: Iterable[Part]) -> int:
-    """The number of bytes that `write` would write."""
     return sum(len(part) if isinstance(part, bytes) else part.nbytes for part in parts)
 
 
 def write(file: BinaryIO, parts: Iterable[Part]) -> None:
-    """Write `parts` one after the other."""
     for part in parts:
         file.writelines([part] if isinstance(part, bytes) else part.chunks())
 

@@ -19,16 +19,12 @@ class Cell:
 
 @dataclass(frozen=True)
 class Note:
-    """A sentence or two."""
-
     text: str
     tone: Tone = "plain"
 
 
 @dataclass(frozen=True)
 class Facts:
-    """Pairs of a label and its value."""
-
     rows: Sequence[tuple[str, str | Cell]]
 
 
@@ -108,7 +104,6 @@ def as_cell(cell: str | Cell) -> Cell:
 
 
 def is_numeric(table: Table, column: int) -> bool:
-    """Whether a column is aligned right."""
     cells = (row[column] for row in table.rows)
     return any(isinstance(cell, Cell) and cell.value is not None for cell in cells)
 

@@ -21,12 +21,10 @@ class Page:
 
 
 def title_of(report: Report) -> str:
-    """The command and the model's file name."""
     return f"quantcli {report.command}: {PurePath(report.reference.path).name}"
 
 
 def page_of(report: Report) -> Page:
-    """Sizes, drift and gates, then what the command did."""
     facts = summary.facts(report)
     work: list[Block] = []
     if report.embedding:

@@ -5,10 +5,10 @@ from collections.abc import Callable
 from pathlib import Path
 
 from quantcli.api.report import Report
-from quantcli.core.errors import InputError
-from quantcli.core.files import write_atomic
 from quantcli.reports import html, junit, markdown
 from quantcli.reports.document import page_of, title_of
+from quantcli.system.errors import InputError
+from quantcli.system.files import write_atomic
 
 
 def _json(report: Report) -> str:
@@ -33,6 +33,5 @@ def check_format(path: Path) -> None:
 
 
 def write_report(report: Report, path: Path) -> None:
-    """Replace `path` with the report."""
     check_format(path)
     write_atomic(path, _FORMATS[path.suffix.lower()](report))

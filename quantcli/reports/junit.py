@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
 from quantcli.api.report import Report
-from quantcli.drift.record import Verdict
+from quantcli.evaluate.record import Verdict
 from quantcli.reports.blocks import visible
 from quantcli.reports.views.gates import finding
 
@@ -22,8 +22,6 @@ class Case:
 
 @dataclass(frozen=True)
 class Suite:
-    """The checks of one run."""
-
     name: str
     cases: Sequence[Case]
     seconds: float = 0.0

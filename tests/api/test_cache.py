@@ -8,7 +8,7 @@ import pytest
 from onnx.numpy_helper import from_array, to_array
 
 import quantcli
-from quantcli.calibration import cache, collect
+from quantcli.quantize.statistics import cache, collect
 from tests.peers import small_classifier
 
 

@@ -6,7 +6,7 @@ import pytest
 from onnxruntime.quantization import QuantFormat, QuantType
 
 import quantcli
-from quantcli.api.inspect import inspect
+from quantcli.api.commands import inspect
 from tests.nets import Net, run, sqnr_db
 from tests.peers import quantize_static, small_classifier
 

@@ -7,13 +7,14 @@ import pytest
 from threadpoolctl import threadpool_info, threadpool_limits
 
 from quantcli import ConfigError, InputError, ModelError, QuantcliError
-from quantcli.api import measure
 from quantcli.api.deliver import deliver
-from quantcli.api.job import open_job
+from quantcli.api.opening import open_job
 from quantcli.config.resolve import resolve
-from quantcli.core.samples import Batch
-from quantcli.drift.record import Verdict
-from quantcli.graph.session import Session
+from quantcli.evaluate import measure
+from quantcli.evaluate.job import Draft
+from quantcli.evaluate.record import Verdict
+from quantcli.runtime.samples import Batch
+from quantcli.runtime.session import Session
 from tests.nets import Net, run
 
 X = np.random.default_rng(0).standard_normal((16, 4)).astype(np.float32)
@@ -31,11 +32,24 @@ def delivering(tmp_path):
     """Deliver x * factor as the result for a model that computes x * 1."""
     model = scaling(1.0).save(tmp_path / "in")
 
-    def call(factor, batches=BATCHES, origin="data", gates=None, **options):
+    def call(
+        factor,
+        batches=BATCHES,
+        origin="data",
+        gates=None,
+        keep_failed=False,
+        dry_run=False,
+        **fields,
+    ):
         candidate = factor if isinstance(factor, ir.Model) else scaling(factor).ir()
         config = resolve(None, "calibrate", gates=gates, threads=1)
         with open_job("calibrate", model, tmp_path / "out" / "q.onnx", config) as job:
-            return deliver(job, candidate, batches, origin, **options)
+            return deliver(
+                job,
+                Draft(candidate, batches, origin, **fields),
+                keep_failed=keep_failed,
+                dry_run=dry_run,
+            )
 
     return call
 
@@ -117,9 +131,8 @@ def test_outputs_that_outweigh_the_model_are_not_kept(delivering, alive, monkeyp
 
 def test_the_original_need_not_be_loaded(delivering, alive):
     assert delivering(1.1, measure_drift=False).report.drift is None
-    assert delivering(2.0, reference=[{"y": 2 * X}]).report.drift.outputs[0].max_abs_error == 0
-    assert alive == [1, 1]
-    assert delivering(1.0, runnable=False).output.exists() and alive == [1, 1]
+    assert alive == [1]
+    assert delivering(1.0, runnable=False).output.exists() and alive == [1]
 
 
 def test_a_latency_gate_times_both_models(delivering):

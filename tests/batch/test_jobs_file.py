@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 
 from quantcli.batch.expand import read_jobs
 from quantcli.batch.shards import share
-from quantcli.core.errors import ConfigError
+from quantcli.system.errors import ConfigError
 from tests.batch.project import JOBS
 
 MATRIX = """\

@@ -2,6 +2,7 @@
 
 import io
 import shutil
+from fnmatch import fnmatch
 from pathlib import Path
 
 import numpy as np
@@ -11,7 +12,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
+from quantcli import Report, load_config
 from tests.cli.calls import FAST, OUTPUT, calibrate
+from tests.nets import run, sqnr_db
 
 pytestmark = pytest.mark.usefixtures("here")
 
@@ -37,6 +40,38 @@ SETTINGS = {
     "data": [{"batch_size": 3}, {"labels": "model.onnx"}],
     "gates": [{"min_sqnr_db": 1e308}, {"outputs": {"logits": {}}}, {"baseline": "calib"}],
 }
+# Whether a setting shows in a quantized layer, or in the rest of the report.
+EFFECTS = {
+    "bits": lambda bits, x, _: (
+        x.weight.dtype.endswith(f"int{bits.weights}")
+        and (x.input is None or x.input.dtype.endswith(f"int{bits.activations}"))
+    ),
+    "threshold": lambda limit, x, _: limit is None or x.input.high <= limit + x.input.scale + 1e-12,
+    "observer": lambda observer, x, _: x.input is None or x.input.observer == observer.name,
+    "activation_dtype": lambda dtype, x, _: dtype != "int8" or x.input.dtype.startswith("int"),
+    "activation_scales": lambda scales, x, _: scales == "static" or x.input is None,
+    "granularity": lambda each, x, _: each != "tensor" or x.weight.scale_min == x.weight.scale_max,
+    "mode": lambda mode, x, report: (
+        mode != "full"
+        or x.op_type != "Gemm"
+        or "Flatten" in [left.op_type for left in report.calibration.left_in_float]
+        or x.input.scale in [y.output.scale for y in report.calibration.layers if y.output]
+        or bool(report.calibration.activations)
+    ),
+    "target": lambda target, x, _: target != "symmetric" or not (x.input and x.input.zero_point),
+    "quantize_op_types": lambda types, x, _: types is None or x.op_type in types,
+    "exclude": lambda patterns, x, _: not any(fnmatch(x.name, pattern) for pattern in patterns),
+    "overrides": lambda overrides, x, _: all(
+        x.weight.dtype == "int16" if each.bits else x.input is None or x.input.high < 1.2
+        for each in overrides
+        if fnmatch(x.name, each.match)
+    ),
+    "methods": lambda methods, x, _: (
+        (not methods.rounding or "rounding" in x.methods)
+        and (methods.equalisation is not False or "equalisation" not in x.methods)
+    ),
+    "max_samples": lambda most, _, report: report.calibration.samples <= (most or 64),
+}
 JUNK = st.sampled_from([None, -1, 0, 2.5, True, "", "x", [], [[]], {"x": 1}])
 
 
@@ -57,7 +92,35 @@ def test_any_mix_of_settings(data):
     config = {key: data.draw(st.sampled_from(SETTINGS[key])) for key in keys}
     if data.draw(st.integers(0, 3)) == 3:
         config[keys[0]] = data.draw(JUNK)
-    check(config=yaml.safe_dump({"effort": "fast"} | config))
+    text = yaml.safe_dump({"effort": "fast"} | config)
+    if check("--eval-data", "eval", "--report", "r.json", config=text).exit_code == 0:
+        check_result(load_config("c.yaml"), Report.model_validate_json(Path("r.json").read_text()))
+
+
+@pytest.mark.parametrize(("key", "value"), [(k, x) for k in EFFECTS for x in SETTINGS[k]], ids=str)
+def test_each_setting_alone(key, value):
+    text = yaml.safe_dump({"effort": "fast", key: value})
+    if check("--eval-data", "eval", "--report", "r.json", config=text).exit_code == 0:
+        check_result(load_config("c.yaml"), Report.model_validate_json(Path("r.json").read_text()))
+
+
+def check_result(config, report):
+    """The report's figure is the file's, the file is as good as it can be, and each key shows."""
+    feeds = [dict(np.load(file)) for file in sorted(Path("eval").iterdir())]
+    want, got = ([x["logits"] for x in run(m, feeds, True)] for m in (Path("model.onnx"), OUTPUT))
+    assert report.drift.outputs[0].sqnr_db == pytest.approx(sqnr_db(want, got), abs=0.1)
+    harmful = (
+        config.threshold or config.overrides or config.max_samples or config.target == "ort-vnni"
+    )
+    if not harmful:
+        assert sqnr_db(want, got) > (6 if 4 in dict(config.bits).values() else 20)
+    for key in config.model_fields_set & EFFECTS.keys():
+        for layer in (x for x in report.calibration.layers if not overridden(config, x, key)):
+            assert EFFECTS[key](getattr(config, key), layer, report), (key, layer.name)
+
+
+def overridden(config, layer, key):
+    return any(fnmatch(layer.name, x.match) and getattr(x, key, None) for x in config.overrides)
 
 
 @settings(max_examples=40)

@@ -11,8 +11,8 @@ import onnx
 import pytest
 from onnx.helper import make_opsetid
 
-from quantcli.core.environment import NO_TELEMETRY
 from quantcli.graph import save, storage
+from quantcli.system.threads import NO_TELEMETRY
 from tests.cli.calls import CALIBRATE, FAST, OUTPUT, calibrate, files_in
 from tests.nets import Net, describe, worst_sqnr_db
 from tests.peers import small_classifier

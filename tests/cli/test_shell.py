@@ -10,7 +10,7 @@ import pytest
 from click.testing import CliRunner
 
 import quantcli
-from quantcli.api import compare as compare_module
+from quantcli.api import commands as compare_module
 from quantcli.cli.main import main
 from tests.cli.calls import CALIBRATE
 from tests.peers import quantize_static, small_classifier

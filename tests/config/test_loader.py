@@ -9,7 +9,7 @@ from quantcli.config import yaml_file
 from quantcli.config.loader import config_as_json, config_in, dump_config, load_config
 from quantcli.config.resolve import resolve
 from quantcli.config.schema import Config
-from quantcli.core.errors import ConfigError
+from quantcli.system.errors import ConfigError
 
 CONTRACT = """\
 quantize_op_types: [Conv, Gemm, MatMul, Gather]

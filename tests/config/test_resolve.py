@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 
 from quantcli.config.matching import check_patterns, exact, matches, settings_for
 from quantcli.config.resolve import resolve
-from quantcli.core.errors import ConfigError
+from quantcli.system.errors import ConfigError
 
 
 def test_options_beat_the_file_which_beats_the_defaults():

@@ -3,8 +3,8 @@
 import numpy as np
 
 from quantcli.config.data import Data
-from quantcli.core.samples import InputSpec
 from quantcli.data.open import open_data
+from quantcli.runtime.samples import InputSpec
 
 
 def spec(name, *shape, dtype="f4", optional=False):

@@ -10,10 +10,10 @@ from hypothesis import strategies as st
 
 from quantcli.config.data import Data
 from quantcli.config.resolve import resolve
-from quantcli.core.errors import ConfigError, DataError
 from quantcli.data import arrays
 from quantcli.data.fingerprint import fingerprint_batches, fingerprint_source
 from quantcli.data.open import check_data_keys, notes_of
+from quantcli.system.errors import ConfigError, DataError
 from tests.data.specs import labels_in, numbered, numbers_in, opened, spec
 
 X = spec("x", "batch", 4)

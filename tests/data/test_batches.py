@@ -5,9 +5,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from quantcli.core.errors import DataError
+from quantcli.data.batches import split
 from quantcli.data.open import notes_of
-from quantcli.data.split import count_samples, select, split
+from quantcli.system.errors import DataError
 from tests.data.specs import labels_in, numbered, numbers_in, opened, spec
 
 X = spec("x", "batch", 4)
@@ -118,7 +118,7 @@ def test_a_split_loses_and_repeats_nothing(files, count, held):
     batches = opened([{"x": part} for part in np.split(numbered(count, 4), files)], X)
     rest, taken = split(batches, 0.125, seed=0)
     assert sorted(numbers_in(rest) + numbers_in(taken)) == list(range(count))
-    assert count_samples(taken) == held
+    assert taken.samples == held
     assert numbers_in(split(batches, 0.125, seed=0)[1]) == numbers_in(taken)
     assert not split(batches, 0, seed=0)[1]
 
@@ -127,10 +127,3 @@ def test_a_split_loses_and_repeats_nothing(files, count, held):
 def test_a_lone_batch_that_cannot_be_cut_is_not_split(model):
     rest, taken = split(opened({"x": numbered(8, 4)}, spec("x", *model)), 0.5, seed=0)
     assert (shapes_of(rest), len(taken)) == ([(8, 4)], 0)
-
-
-def test_any_sequence_of_batches_can_be_selected_from():
-    batches = opened(labelled(4), X, batch_size=1)
-    for each in (batches, list(batches)):
-        assert numbers_in(select(each, [3, 0, 2])[:2]) == [3, 0]
-        assert list(map(len, split(each, 0.25, seed=0))) == [3, 1]

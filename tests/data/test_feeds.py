@@ -3,8 +3,8 @@ import sys
 import numpy as np
 import pytest
 
-from quantcli.core.errors import DataError
 from quantcli.data import feeds
+from quantcli.system.errors import DataError
 from tests.data.specs import labels_in, numbers_in, opened, spec
 
 X = spec("x", "batch", 4)

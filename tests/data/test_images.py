@@ -7,9 +7,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
 
-from quantcli.core.errors import DataError
 from quantcli.data import images
 from quantcli.data.open import notes_of
+from quantcli.system.errors import DataError
 from tests.data.specs import labels_in, opened, spec
 
 RGB = spec("x", "batch", 3, 4, 4)

@@ -3,7 +3,7 @@ import sys
 
 import pytest
 
-from quantcli.core.errors import DataError
+from quantcli.system.errors import DataError
 from tests.data.specs import labels_in, opened, spec
 
 WORDS = ["[UNK]", "good", "film", "café", ",", '"', "no", "[PAD]"]

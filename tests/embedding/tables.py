@@ -1,14 +1,19 @@
 """Models with one table, and ways to compress and read them."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
 from quantcli.config.resolve import resolve
-from quantcli.embedding.compress import compress_tables
-from quantcli.embedding.record import EmbeddingRecord, TableRecord
-from quantcli.graph.prepare import prepare
+from quantcli.fusion.prepare import prepare
+from quantcli.graph.opset import raise_opset
+from quantcli.quantize.embedding.pipeline import plan_alone
+from quantcli.quantize.embedding.record import EmbeddingRecord, TableRecord
+from quantcli.quantize.embedding.writer import MIN_OPSET
+from quantcli.quantize.emit.graph import emit_tables
+from quantcli.quantize.solve.tables import solve_table
 from tests.nets import Array, Net, run, uniform
 
 
@@ -24,9 +29,18 @@ def lookup(table: Array) -> Net:
     return net
 
 
-def compress(net: Net, head_grids: Any = None, **settings: Any) -> tuple[ir.Model, EmbeddingRecord]:
-    config = resolve(settings, "quant-embedding")
-    return compress_tables(prepare(net.ir()), config, head_grids=head_grids)
+def compress(
+    net: Net, heads: Any = None, fold: bool = True, **settings: Any
+) -> tuple[ir.Model, EmbeddingRecord]:
+    """`heads` gives the quantization parameters of those with a static scale."""
+    model = raise_opset(prepare(net.ir(), fold=fold), MIN_OPSET)
+    plan = plan_alone(model, resolve(settings, "quant-embedding"))
+    static = dict.fromkeys(heads or (), "")
+    solved = {x.table.name: solve_table(replace(x, static_heads=static)) for x in plan.tables}
+    record = EmbeddingRecord(
+        tables=[x.record for x in solved.values()], skipped=plan.skipped_tables
+    )
+    return emit_tables(model, plan, solved, heads or {}), record
 
 
 def round_trip(table: Array, **settings: Any) -> tuple[Array, TableRecord]:

@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from quantcli.core.errors import ModelError
-from quantcli.embedding.codecs import CODECS
+from quantcli.quantize.embedding.codecs import CODECS
+from quantcli.system.errors import ModelError
 from tests.embedding.tables import compress, gaussian, largest_float, lookup, round_trip
 from tests.nets import Net, run, sqnr_db
 

@@ -13,9 +13,9 @@ from click.testing import CliRunner
 
 import quantcli
 from quantcli.cli.main import main
-from quantcli.core import progress
-from quantcli.embedding import compress as compress_module
-from quantcli.embedding.writer import floats
+from quantcli.quantize.embedding.writer import floats
+from quantcli.quantize.emit import graph as emitter
+from quantcli.system import progress
 from tests.embedding.tables import compress, gaussian, lookup
 from tests.nets import Net, run, worst_sqnr_db
 
@@ -113,9 +113,9 @@ def test_compressing_twice_is_refused(tmp_path):
 
 
 def test_a_wrong_decoder_is_caught(monkeypatch):
-    right = compress_module.decode_lookup
+    right = emitter.decode_lookup
     monkeypatch.setattr(
-        compress_module,
+        emitter,
         "decode_lookup",
         lambda write, *rest: write.op("Mul", right(write, *rest), floats(1.02)),
     )

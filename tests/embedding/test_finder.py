@@ -4,12 +4,11 @@ import numpy as np
 import onnx
 import pytest
 
-from quantcli.config.schema import Config
-from quantcli.embedding.compress import compress_tables
-from quantcli.embedding.finder import decoder_nodes, find_tables, table_names
-from quantcli.embedding.reference import with_lookups_first
+from quantcli.fusion.prepare import prepare
 from quantcli.graph.opset import raise_opset
-from quantcli.graph.prepare import prepare
+from quantcli.quantize.embedding.finder import find_tables, table_names
+from quantcli.quantize.embedding.pipeline import with_lookups_first
+from quantcli.quantize.embedding.writer import is_decoder
 from tests.embedding.tables import compress, gaussian, largest_float, lookup
 from tests.nets import Net, as_proto, assert_same, describe, run, uniform, worst_sqnr_db
 
@@ -151,7 +150,7 @@ def test_each_form_is_compressed(build, bits, floor_db):
 @pytest.mark.parametrize("build", [masked, transposed])
 def test_views_too_large_to_fold_are_seen_through(build):
     build(net := Net())
-    model, record = compress_tables(prepare(net.ir(), fold=False), Config())
+    model, record = compress(net, fold=False)
     assert len(record.tables) == 1
     assert largest_float(model) <= ROWS
     assert worst_sqnr_db(net.proto(), model, net.batches()) > 41
@@ -160,7 +159,7 @@ def test_views_too_large_to_fold_are_seen_through(build):
 @pytest.mark.parametrize("build", [masked, masked_for_one_of_two_lookups, float16_behind_cast])
 def test_the_reference_for_large_models_is_exact_and_only_looks_up(build):
     build(net := Net())
-    lean = with_lookups_first(prepare(net.ir(), fold=False), Config())
+    lean = with_lookups_first(prepare(net.ir(), fold=False))
     assert_same(net.proto(), lean, net.batches(), tolerance=0)
     large = [v for v in lean.graph.initializers.values() if v.const_value.size > ROWS]
     assert {node.op_type for value in large for node in value.consumers()} == {"Gather"}
@@ -260,5 +259,5 @@ def test_patterns_match_tables_and_lookups():
 def test_decoders_stay_known_and_are_not_tables():
     model, _ = compress(lookup(gaussian(5000, 64)), codec="codebook")
     model = prepare(raise_opset(model, 21))
-    assert decoder_nodes(model) == set(model.graph)
-    assert find_tables(model, Config()) == ([], [])
+    assert all(map(is_decoder, model.graph))
+    assert find_tables(model) == ([], [])

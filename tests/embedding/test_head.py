@@ -4,7 +4,7 @@ import numpy as np
 import onnx
 import pytest
 
-from quantcli.core.arithmetic import UINT8, grid_for
+from quantcli.numerics.arithmetic import UINT8, qparams_for
 from tests.embedding.tables import compress, gaussian, largest_float
 from tests.nets import Net, as_proto, describe, op_types, run, sqnr_db, worst_sqnr_db
 
@@ -114,7 +114,7 @@ def test_huge_channels_do_not_drown_the_differences_between_logits(static):
     net = tied(table=table)
     feeds = net.batches(1)
     feeds[0]["x"][..., :2] += 150
-    model, record = compress(net, {"/logits": grid_for(-5, 155, UINT8)} if static else None)
+    model, record = compress(net, {"/logits": qparams_for(-5, 155, UINT8)} if static else None)
     want, got = (run(m, feeds, optimize=True)[0]["logits"] for m in (net.proto(), model))
     assert not got[..., 5].any()
     want, got = want[..., 6:], got[..., 6:]
@@ -123,7 +123,7 @@ def test_huge_channels_do_not_drown_the_differences_between_logits(static):
     assert ("ReduceMax" in op_types(model)) != static
 
 
-@pytest.mark.parametrize("grids", [None, {"/logits": grid_for(-1, 1, UINT8)}])
+@pytest.mark.parametrize("grids", [None, {"/logits": qparams_for(-1, 1, UINT8)}])
 def test_two_products_always_fit_an_int16(grids):
     """Processors without VNNI add adjacent products in int16, whatever this one does."""
     net = tied()

@@ -6,8 +6,8 @@ import onnx_ir as ir
 
 from quantcli.config.fusion import Fusion
 from quantcli.fusion.driver import fuse
+from quantcli.fusion.prepare import prepare
 from quantcli.fusion.record import FusionRecord
-from quantcli.graph.prepare import prepare
 from tests.nets import Net, assert_same
 
 

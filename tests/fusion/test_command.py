@@ -13,8 +13,8 @@ from click.testing import CliRunner, Result
 import quantcli
 from quantcli.cli.main import main
 from quantcli.fusion import rules
-from quantcli.fusion.inputs import made_up_batches
 from quantcli.fusion.rule import Edit
+from quantcli.runtime.made_up import made_up_batches
 from tests.nets import Net, assert_same, describe, op_types, uniform
 
 

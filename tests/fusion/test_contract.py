@@ -12,10 +12,10 @@ from onnxruntime.capi import onnxruntime_pybind11_state as runtime_errors
 
 from quantcli.config.fusion import Fusion, RuleName
 from quantcli.fusion.driver import fuse
+from quantcli.fusion.prepare import prepare
 from quantcli.fusion.rule import Stage
 from quantcli.fusion.rules import RULES
-from quantcli.fusion.standard import to_standard
-from quantcli.graph.prepare import prepare
+from quantcli.quantize.prepare.standard import to_standard
 from tests.fusion.fused import applied, fused
 from tests.fusion.patterns import PATTERNS, Draw
 from tests.nets import Net, as_proto, assert_same, op_types, run

@@ -7,11 +7,11 @@ from onnx import TensorProto
 from onnx.helper import make_node
 
 from quantcli.config.fusion import Fusion
-from quantcli.core.errors import ModelError
 from quantcli.fusion.driver import fuse
-from quantcli.fusion.standard import to_standard
-from quantcli.graph.prepare import prepare
+from quantcli.fusion.prepare import prepare
 from quantcli.graph.storage import StoredTensor
+from quantcli.quantize.prepare.standard import to_standard
+from quantcli.system.errors import ModelError
 from tests.fusion.fused import applied, fused
 from tests.fusion.patterns import packed_heads, weighed
 from tests.nets import Net, as_proto, assert_same, describe, op_types, run

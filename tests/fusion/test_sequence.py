@@ -7,8 +7,8 @@ import pytest
 
 from quantcli.config.fusion import Fusion
 from quantcli.fusion.driver import fuse
-from quantcli.graph.load import load
-from quantcli.graph.prepare import prepare
+from quantcli.fusion.prepare import prepare
+from quantcli.runtime.session import load
 from tests.fusion.patterns import image_columns, sequence_convolution
 from tests.nets import Array, Net, assert_same, op_types, run, uniform
 

@@ -6,8 +6,8 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper, numpy_helper
 
-from quantcli.core.samples import Batch
-from quantcli.graph.session import Runtime, Session
+from quantcli.runtime.samples import Batch
+from quantcli.runtime.session import Runtime, Session, load
 
 WIDTH = 96  # a square float weight of this width is large enough to be left on disk
 FEEDS = {"x": np.random.default_rng(1).normal(size=(2, WIDTH)).astype("f4")}
@@ -77,4 +77,5 @@ def write(model, path: Path, external=False) -> Path:
 
 
 def output_of(model, optimize=True):
-    return Session(model, Runtime(threads=1), optimize).run(Batch(FEEDS, 2, "test"))["y"]
+    model, path = (load(model).model, model) if isinstance(model, Path) else (model, None)
+    return Session(model, Runtime(threads=1), optimize, path=path).run(Batch(FEEDS, 2, "test"))["y"]

@@ -3,7 +3,7 @@ import onnx
 import pytest
 from onnxruntime.quantization import QuantFormat, QuantType, quantize_dynamic
 
-from quantcli.api.inspect import inspect
+from quantcli.api.commands import inspect
 from tests.nets import Net, describe
 from tests.peers import quantize_static, small_classifier
 

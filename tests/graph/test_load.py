@@ -8,10 +8,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from onnx import helper, numpy_helper
 
-from quantcli.core.errors import ModelError
 from quantcli.graph import storage
-from quantcli.graph.load import load
 from quantcli.graph.save import staged
+from quantcli.runtime.session import load
+from quantcli.system.errors import ModelError
 from tests.graph.files import WIDTH, dense, model_of, nested, output_of, row, weight, write
 
 

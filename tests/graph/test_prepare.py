@@ -6,10 +6,10 @@ import onnx_ir as ir
 import pytest
 from onnx import TensorProto
 
+from quantcli.fusion.prepare import prepare
 from quantcli.graph import opset as upgrade
 from quantcli.graph.edit import opset, values
 from quantcli.graph.opset import raise_opset
-from quantcli.graph.prepare import prepare
 from quantcli.graph.shapes import dimensions
 from tests.awkward.cases import CASES
 from tests.nets import Net, as_proto, assert_same, describe, op_types

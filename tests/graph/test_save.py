@@ -13,11 +13,11 @@ import onnx
 import pytest
 from onnx import helper
 
-from quantcli.core.errors import InputError, QuantcliError
-from quantcli.core.files import write_atomic
-from quantcli.core.scratch import working_folder
 from quantcli.graph import save, storage
-from quantcli.graph.load import load
+from quantcli.runtime.session import load
+from quantcli.system.errors import InputError, QuantcliError
+from quantcli.system.files import write_atomic
+from quantcli.system.scratch import working_folder
 from tests.graph.files import dense, model_of, nested, output_of, row, weight, write
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")

@@ -3,8 +3,8 @@
 from pathlib import Path
 
 from quantcli import Report
-from quantcli.calibration.record import FloatRecord
-from quantcli.drift.record import Change, Verdict
+from quantcli.evaluate.record import Change, Verdict
+from quantcli.quantize.record import FloatRecord
 
 STORED = Path(__file__).with_name("report_v1.json")
 

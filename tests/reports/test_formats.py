@@ -11,7 +11,7 @@ from markdown_it import MarkdownIt
 from rich.console import Console
 
 from quantcli import Report
-from quantcli.drift.baseline import read_baseline
+from quantcli.evaluate.baseline import read_baseline
 from quantcli.reports import charts, terminal
 from quantcli.reports.blocks import Histogram, Profile, share, visible
 from quantcli.reports.document import page_of

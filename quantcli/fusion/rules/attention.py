@@ -15,7 +15,6 @@ from quantcli.fusion.heads import (
     shared_projections,
     unscaled,
 )
-from quantcli.fusion.layers import read_layer
 from quantcli.fusion.matching import (
     either_order,
     followed_by,
@@ -27,6 +26,7 @@ from quantcli.fusion.matching import (
 )
 from quantcli.fusion.rewriter import Rewriter
 from quantcli.fusion.rule import Declined, Edit, Rule, Stage
+from quantcli.fusion.weights import foldable
 from quantcli.graph.edit import attribute, constant, is_op
 from quantcli.graph.symbols import dimensions, rank
 
@@ -102,7 +102,7 @@ def _nan_guard(softmax: ir.Node) -> list[ir.Node]:
 def _read_scores(value: ir.Value | None, masks: int = _MOST_MASKS) -> _Scores | None:
     source, scale, nodes = unscaled(value)
     product = made_by(source, "MatMul")
-    if product is not None and rank(source) == 4 and read_layer(product) is None:
+    if product is not None and rank(source) == 4 and foldable(product) is None:
         return _Scores(product, scale, [], [product, *nodes])
     add = made_by(value, "Add") if masks else None
     for rest, mask in either_order(add):

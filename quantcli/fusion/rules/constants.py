@@ -5,10 +5,10 @@ from collections.abc import Hashable
 import numpy as np
 import onnx_ir as ir
 
+from quantcli.fusion.prepare import KEPT_OPS, fold_constants, is_protected
 from quantcli.fusion.rewriter import Rewriter
 from quantcli.fusion.rule import Edit, Rule, Stage
 from quantcli.graph.edit import attribute, constant, is_constant, operand, subgraphs
-from quantcli.graph.fold import KEPT_OPS, fold_constants, is_protected
 from quantcli.graph.symbols import SHAPE_OPS, dimensions, elements, fixed_content, reshaped
 
 _COMPARED_BYTES = 256  # larger constants count as equal only if they are the same initializer

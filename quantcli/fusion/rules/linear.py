@@ -3,14 +3,16 @@
 import numpy as np
 import onnx_ir as ir
 
-from quantcli.core.samples import Array
-from quantcli.fusion.layers import LAYERS, Layer, read_layer
+from quantcli.fusion import weights
 from quantcli.fusion.matching import either_order, made_by, require_private
 from quantcli.fusion.rewriter import Rewriter
 from quantcli.fusion.rule import Declined, Edit, Rule, Stage
 from quantcli.fusion.steps import ARITHMETIC, NORM, Step, per_channel, read_step
+from quantcli.fusion.weights import LAYERS, foldable
 from quantcli.graph.edit import attribute, constant, is_constant, is_op
+from quantcli.graph.layers import Layer
 from quantcli.graph.shapes import dimensions, rank
+from quantcli.numerics.arrays import Array
 
 # x * s + t = (x + t / s) * s loses about log2 of this ratio in bits to cancellation.
 _LARGEST_SHIFT_TO_SCALE = 64
@@ -20,12 +22,12 @@ def _batch_norm(node: ir.Node) -> Edit | None:
     producer = made_by(node.inputs[0], *LAYERS)
     if producer is None:
         return None
-    layer = read_layer(producer)
+    layer = foldable(producer)
     if layer is None:
         raise Declined(f"the weight of {producer.op_type} is not a constant")
-    if producer.op_type == "MatMul" and layer.rank != 2:
+    if producer.op_type == "MatMul" and weights.rank_of(layer) != 2:
         raise Declined("it normalises another axis than the one MatMul produces")
-    step = read_step(node, layer.rank)
+    step = read_step(node, weights.rank_of(layer))
     if step is None:
         raise Declined("its parameters are not all constants, or it is in training mode")
     return _fold_after(layer, step, node)
@@ -40,14 +42,14 @@ def _affine_after(node: ir.Node) -> Edit | None:
         return None
     if producer.op_type == "Add":
         return _scale_through_bias(producer, step, node)
-    layer = read_layer(producer)
+    layer = foldable(producer)
     if layer is None or (producer.op_type == "MatMul" and step.shift.any()):
         return None
     return _fold_after(layer, step, node)
 
 
 def _channelwise(layer: Layer, step: Step, output: bool) -> tuple[Array, Array] | None:
-    place = layer.channels(output), layer.spatial_axes, layer.rank
+    place = weights.channels(layer, output), len(layer.shape) - 2, weights.rank_of(layer)
     scale, shift = per_channel(step.scale, *place), per_channel(step.shift, *place)
     return None if scale is None or shift is None else (scale, shift)
 
@@ -58,17 +60,17 @@ def _fold_after(layer: Layer, step: Step, node: ir.Node) -> Edit:
     if found is None:
         raise Declined("the constant is not one number for each output channel")
     scale, shift = found
-    factor = layer.factor(scale, output=True)
-    layer.require_scalable(factor)
-    layer.require_finite(shift)
-    bias = layer.bias() * scale + shift
-    layer.require_finite(bias)
+    factor = weights.as_factor(layer, scale, output=True)
+    weights.require_scalable(layer, factor)
+    weights.require_finite(layer, shift)
+    bias = weights.addend(layer) * scale + shift
+    weights.require_finite(layer, bias)
 
     def apply(rewriter: Rewriter) -> None:
         rewriter.scale_constant(layer.node, 1, factor)
         if layer.node.op_type == "MatMul" and bias.any():
             layer.node.op_type = "Gemm"
-        layer.set_bias(rewriter, bias)
+        weights.set_bias(layer, rewriter, bias)
         rewriter.absorb(layer.node, node)
 
     return Edit(apply)
@@ -78,16 +80,16 @@ def _scale_through_bias(add: ir.Node, step: Step, node: ir.Node) -> Edit | None:
     """(x @ W + b) * s, where x has too many axes for a Gemm."""
     bias = read_step(add)
     product = None if bias is None else made_by(bias.source, "MatMul")
-    layer = None if product is None else read_layer(product)
+    layer = None if product is None else foldable(product)
     if bias is None or layer is None or np.all(step.scale == 1):
         return None
     require_private([layer.node, add], node)
     found = _channelwise(layer, bias.then(step), output=True)
     if found is None:
         raise Declined("the constant is not one number for each output channel")
-    factor = layer.factor(found[0], output=True)
-    layer.require_scalable(factor)
-    layer.require_finite(found[1])
+    factor = weights.as_factor(layer, found[0], output=True)
+    weights.require_scalable(layer, factor)
+    weights.require_finite(layer, found[1])
 
     def apply(rewriter: Rewriter) -> None:
         rewriter.scale_constant(layer.node, 1, factor)
@@ -100,7 +102,7 @@ def _scale_through_bias(add: ir.Node, step: Step, node: ir.Node) -> Edit | None:
 
 def _affine_before(node: ir.Node) -> Edit | None:
     producer = made_by(node.inputs[0], *ARITHMETIC, NORM)
-    layer = None if producer is None else read_layer(node)
+    layer = None if producer is None else foldable(node)
     if producer is None or layer is None or attribute(node, "transA", 0):
         return None
     step = read_step(producer)
@@ -111,17 +113,17 @@ def _affine_before(node: ir.Node) -> Edit | None:
     if shift.any() and not _takes_shift(node):
         return _scale_under_shift(layer, producer, step)
     require_private([producer], node)
-    factor = layer.factor(scale, output=False)
-    layer.require_scalable(factor)
-    layer.require_finite(shift)
-    bias = layer.bias() + _response(layer, shift) if shift.any() else None
+    factor = weights.as_factor(layer, scale, output=False)
+    weights.require_scalable(layer, factor)
+    weights.require_finite(layer, shift)
+    bias = weights.addend(layer) + _response(layer, shift) if shift.any() else None
     if bias is not None:
-        layer.require_finite(bias)
+        weights.require_finite(layer, bias)
 
     def apply(rewriter: Rewriter) -> None:
         rewriter.scale_constant(node, 1, factor)
         if bias is not None:
-            layer.set_bias(rewriter, bias)
+            weights.set_bias(layer, rewriter, bias)
         rewriter.rewire(node, 0, step.source)
 
     return Edit(apply)
@@ -131,10 +133,10 @@ def _input_step(layer: Layer, step: Step) -> tuple[Array, Array] | None:
     """The step by input channel, if its source already has the shape that the layer reads."""
     dims = dimensions(step.source)
     if step.scale.ndim or step.shift.ndim:
-        if dims is None or len(dims) != layer.rank:
+        if dims is None or len(dims) != weights.rank_of(layer):
             return None
         varies = step.scale.size > 1 or step.shift.size > 1
-        if varies and dims[-1 - layer.spatial_axes] != layer.channels(output=False):
+        if varies and dims[1 - len(layer.shape)] != weights.channels(layer, output=False):
             return None
     return _channelwise(layer, step, output=False)
 
@@ -147,10 +149,10 @@ def _takes_shift(node: ir.Node) -> bool:
 
 def _response(layer: Layer, shift: Array) -> Array:
     """The layer's output, without bias, for an input that is `shift` everywhere."""
-    weight = layer.weight.numpy()
-    factor = np.broadcast_to(layer.factor(shift, output=False), weight.shape)
+    weight = layer.tensor.numpy()
+    factor = np.broadcast_to(weights.as_factor(layer, shift, output=False), weight.shape)
     axes = list(range(weight.ndim))
-    total = np.einsum(weight, axes, factor, axes, [0 if layer.outputs_first else 1])
+    total = np.einsum(weight, axes, factor, axes, [layer.output_axis])
     return np.asarray(total * attribute(layer.node, "alpha", 1.0))
 
 
@@ -166,8 +168,8 @@ def _scale_under_shift(layer: Layer, add: ir.Node, shift: Step) -> Edit | None:
     require_private([mul, add], layer.node)
     if not np.all(np.abs(found[1]) < _LARGEST_SHIFT_TO_SCALE * np.abs(found[0])):
         raise Declined("the scale is so much smaller than the shift that precision would be lost")
-    factor = layer.factor(found[0], output=False)
-    layer.require_scalable(factor)
+    factor = weights.as_factor(layer, found[0], output=False)
+    weights.require_scalable(layer, factor)
 
     def apply(rewriter: Rewriter) -> None:
         rewriter.scale_constant(layer.node, 1, factor)
@@ -188,13 +190,13 @@ def _rename_changed(rewriter: Rewriter, value: ir.Value) -> None:
 def _matmul_add(node: ir.Node) -> Edit | None:
     for product, addend in either_order(node):
         matmul, bias = made_by(product, "MatMul"), constant(addend)
-        layer = None if matmul is None else read_layer(matmul)
+        layer = None if matmul is None else foldable(matmul)
         if layer is None or bias is None:
             continue
         if rank(layer.node.inputs[0]) != 2:
             raise Declined("Gemm takes only 2-D inputs")
         require_private([layer.node], node)
-        if per_channel(bias, layer.channels(output=True), 0, 2) is None:
+        if per_channel(bias, weights.channels(layer, output=True), 0, 2) is None:
             raise Declined("the addend is not one number for each column")
         return _to_gemm(layer.node, addend, node)
     return None

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
-from quantcli.core.samples import Array
 from quantcli.fusion.matching import (
     either_order,
     fits_within,
@@ -19,6 +18,7 @@ from quantcli.fusion.rewriter import Rewriter
 from quantcli.fusion.rule import Declined, Edit, Rule, Stage
 from quantcli.graph.edit import attribute, constant
 from quantcli.graph.symbols import dimensions, integers, rank
+from quantcli.numerics.arrays import Array
 
 
 @dataclass(frozen=True)

@@ -5,8 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
-from quantcli.core.samples import Array
-from quantcli.fusion.layers import Layer, read_layer
+from quantcli.fusion import weights
 from quantcli.fusion.matching import (
     followed_by,
     made_by,
@@ -18,8 +17,11 @@ from quantcli.fusion.rewriter import Rewriter
 from quantcli.fusion.rule import Declined, Edit, Rule, Stage
 from quantcli.fusion.rules.padding import zero_padding
 from quantcli.fusion.steps import per_channel, read_step
+from quantcli.fusion.weights import foldable
 from quantcli.graph.edit import attribute, operand
+from quantcli.graph.layers import Layer
 from quantcli.graph.symbols import dimensions, integers, rank, same_dimensions
+from quantcli.numerics.arrays import Array
 
 _TO_THE_END = 2**31 - 1
 _MOST_ZERO_TAPS = 16
@@ -50,13 +52,13 @@ class _Patches:
 
 
 def _sequence_conv(node: ir.Node) -> Edit | None:
-    layer = read_layer(node)
+    layer = foldable(node)
     context = None if layer is None else _read_context(node)
     return None if layer is None or context is None else _convolve(layer, context, None)
 
 
 def _im2sequence_conv(node: ir.Node) -> Edit | None:
-    layer, source = read_layer(node), node.inputs[0]
+    layer, source = foldable(node), node.inputs[0]
     if layer is None or source is None:
         return None
     try:
@@ -137,8 +139,8 @@ def _read_patches(sequence: ir.Value) -> tuple[_Patches, list[ir.Node]] | None:
 
 def _kernel(layer: Layer, context: _Context, patches: _Patches | None) -> Array:
     """Pads cannot be negative, so a window that begins late or ends early gets zero taps."""
-    outputs = layer.channels(output=True)
-    taps = layer.weight.numpy().reshape(context.length, -1, outputs)
+    outputs = weights.channels(layer, output=True)
+    taps = layer.tensor.numpy().reshape(context.length, -1, outputs)
     taps = np.pad(taps, ((max(context.start, 0), max(-context.overhang, 0)), (0, 0), (0, 0)))
     if patches is None:
         return np.ascontiguousarray(taps.transpose(2, 1, 0))
@@ -147,7 +149,7 @@ def _kernel(layer: Layer, context: _Context, patches: _Patches | None) -> Array:
 
 
 def _convolve(layer: Layer, context: _Context, patches: _Patches | None) -> Edit:
-    matmul, outputs = layer.node, layer.channels(output=True)
+    matmul, outputs = layer.node, weights.channels(layer, output=True)
     require_private(context.nodes, matmul)
     require_kernel(matmul.outputs[0], "Conv")
     if max(context.start, -context.overhang) > _MOST_ZERO_TAPS:

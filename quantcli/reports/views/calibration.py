@@ -1,13 +1,13 @@
 """What `calibrate` did to each layer, and what its methods and search gained."""
 
-from quantcli.calibration.record import (
+from quantcli.evaluate.record import KernelRecord
+from quantcli.quantize.record import (
     ActivationRecord,
     CalibrationRecord,
     LayerRecord,
     MethodRecord,
     TuneRecord,
 )
-from quantcli.drift.record import KernelRecord
 from quantcli.reports.blocks import (
     Block,
     Cell,
@@ -28,7 +28,6 @@ _BRIEF_FLOAT_ROWS = 3
 
 
 def facts(record: CalibrationRecord) -> list[tuple[str, str | Cell]]:
-    """Lines for the summary."""
     rows: list[tuple[str, str | Cell]] = []
     if record.samples:
         text = counted(record.samples, "sample")

@@ -3,8 +3,8 @@
 import math
 from collections.abc import Callable
 
-from quantcli.drift.advice import DAMAGED_BELOW_DB
-from quantcli.drift.record import DriftRecord, Interval, OutputDrift
+from quantcli.evaluate.advice import DAMAGED_BELOW_DB
+from quantcli.evaluate.record import DriftRecord, Interval, OutputDrift
 from quantcli.reports.blocks import Block, Cell, Table, counted, number
 
 _BRIEF_ROWS = 4
@@ -26,7 +26,6 @@ def decibels(value: float | None) -> Cell:
 
 
 def span(interval: Interval | None, form: str) -> Cell:
-    """A confidence interval."""
     if interval is None:
         return Cell("-")
     low, high = interval

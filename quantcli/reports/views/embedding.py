@@ -1,6 +1,6 @@
 """The embedding tables of a report."""
 
-from quantcli.embedding.record import EmbeddingRecord, TableRecord
+from quantcli.quantize.embedding.record import EmbeddingRecord, TableRecord
 from quantcli.reports.blocks import Block, Cell, Note, Table, Tone, number, size
 
 _BRIEF_TABLES, _BRIEF_SKIPPED = 4, 3

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from quantcli.drift.record import Change, Verdict
+from quantcli.evaluate.record import Change, Verdict
 from quantcli.reports.blocks import Block, Cell, Note, Table, number
 from quantcli.reports.views.drift import span
 

@@ -1,7 +1,7 @@
 """What is in a model: ports, weights, scales and kernels."""
 
-from quantcli.drift.record import KernelRecord
-from quantcli.graph.record import InspectionRecord, PortRecord, QuantizerRecord
+from quantcli.evaluate.inspection.record import InspectionRecord, PortRecord, QuantizerRecord
+from quantcli.evaluate.record import KernelRecord
 from quantcli.reports.blocks import (
     Block,
     Cell,
@@ -23,7 +23,6 @@ _OPERATORS_NAMED = 4
 
 
 def facts(record: InspectionRecord) -> list[tuple[str, str | Cell]]:
-    """Lines for the summary."""
     opsets = ", ".join(f"{domain or 'opset'} {v}" for domain, v in record.opsets.items())
     common = ", ".join(f"{n} {op}" for op, n in list(record.operators.items())[:_OPERATORS_NAMED])
     more = ", ..." if len(record.operators) > _OPERATORS_NAMED else ""
@@ -36,7 +35,6 @@ def facts(record: InspectionRecord) -> list[tuple[str, str | Cell]]:
 
 
 def contents(record: InspectionRecord) -> list[Block]:
-    """Inputs, outputs, stored tensors and operators."""
     tensors: list[list[str | Cell]] = [
         [tensor.name, tensor.dtype, str(list(tensor.shape)), size(tensor.bytes)]
         for tensor in record.tensors

@@ -3,7 +3,7 @@
 from collections import Counter
 
 from quantcli.api.report import Report
-from quantcli.drift.record import KernelRecord
+from quantcli.evaluate.record import KernelRecord
 from quantcli.reports.blocks import Cell, Note, Tone, counted, size
 
 KERNEL_NAMES = {
@@ -15,7 +15,6 @@ KERNEL_NAMES = {
 
 
 def facts(report: Report) -> list[tuple[str, str | Cell]]:
-    """What went in, what came out, and how it runs."""
     before, after = report.reference, report.candidate
     first, second = ("Reference", "Candidate") if report.command == "compare" else ("Model", "")
     rows: list[tuple[str, str | Cell]] = [(first, before.path)]

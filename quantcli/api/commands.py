@@ -1,0 +1,205 @@
+"""The public functions: one for each command."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from quantcli.api.deliver import conclude, deliver
+from quantcli.api.opening import PathLike, check_not_input, open_job
+from quantcli.api.report import ModelFile, Result
+from quantcli.config.loader import dump_config
+from quantcli.config.resolve import ConfigSource, resolve
+from quantcli.config.schema import Config
+from quantcli.data.open import DataSource, check_data_keys, notes_of, open_for
+from quantcli.evaluate.gates import judge_drift
+from quantcli.evaluate.inspection.clipping import observe
+from quantcli.evaluate.inspection.describe import Observed, describe, observable_qparams
+from quantcli.evaluate.job import Job
+from quantcli.evaluate.measure import check_original, measure, open_candidate
+from quantcli.evaluate.record import Measurements
+from quantcli.fusion.pipeline import fuse_and_check
+from quantcli.graph.load import Source
+from quantcli.quantize.embedding.pipeline import compress, with_lean_reference
+from quantcli.quantize.methods import load_methods
+from quantcli.quantize.pipeline import quantize
+from quantcli.quantize.samples import open_samples
+from quantcli.runtime.samples import Batch
+from quantcli.runtime.session import input_specs, load
+from quantcli.system.errors import ConfigError, DataError, InputError, ModelError, did_you_mean
+from quantcli.system.files import write_atomic
+
+_HEADER = "# Written by `quantcli calibrate --tune`. With the same data it gives the same model.\n"
+
+
+def calibrate(
+    model: PathLike,
+    data: DataSource | None,
+    output: PathLike,
+    *,
+    config: ConfigSource = None,
+    eval_data: DataSource | None = None,
+    keep_failed: bool = False,
+    **settings: Any,
+) -> Result:
+    """Quantize `model`, calibrated on `data`, and write the result to `output`.
+
+    `data` may be None for weight-only or dynamic quantization. Drift is measured on `eval_data`,
+    or else on a part of `data` that is held out. `settings` are config keys, and win over `config`.
+    A failed gate is `result.passed == False`; bad input raises `InputError`.
+    """
+    resolved, inputs = resolve(config, "calibrate", **settings), (data, eval_data, config)
+    _check_request(resolved, data, eval_data)
+    has_data = data is not None or eval_data is not None
+    with open_job("calibrate", model, output, resolved, has_data, inputs) as job:
+        tuned = Path(output).with_suffix(".tuned.yaml")
+        if resolved.tune.enabled:
+            check_not_input(tuned, inputs, resolved)
+        draft, pinned = quantize(job, open_samples(job, data, eval_data))
+        result = deliver(job, draft, keep_failed=keep_failed)
+        if result.output is None or not resolved.tune.enabled:
+            return result  # an earlier model that stays keeps its own config
+        write_atomic(tuned, _HEADER + dump_config(pinned))
+        return Result(result.report.with_tuned_config(tuned))
+
+
+def _check_request(config: Config, data: DataSource | None, eval_data: DataSource | None) -> None:
+    check_data_keys(config, data, eval_data)
+    void = [("holdout", "with --eval-data")] * (eval_data is not None)
+    void += [(key, "without --data") for key in ("holdout", "cache") if data is None]
+    for key, when in void:
+        if key in config.model_fields_set:
+            raise config._origin.error((key,), f"has no effect {when}. Remove it.")
+    if config.tune.enabled and not judge_drift(config.gates, None):
+        raise ConfigError("--tune needs a gate on the outputs to aim at. Add --min-sqnr, say.")
+    needy = [k for k, x in load_methods().items() if x.needs_data and getattr(config.methods, k)]
+    if data is None and (config.tune.enabled or needy):
+        raise DataError(
+            f"{f'The method {needy[0]}' if needy else 'Tuning'} needs data. Give --data."
+        )
+
+
+def quant_embedding(
+    model: PathLike,
+    output: PathLike,
+    *,
+    data: DataSource | None = None,
+    config: ConfigSource = None,
+    keep_failed: bool = False,
+    **settings: Any,
+) -> Result:
+    """Compress the embedding tables of `model` and write the result to `output`.
+
+    With `data`, the model's drift is measured and can be gated. `settings` are config keys, and
+    win over `config`. A failed gate is `result.passed == False`; bad input raises `InputError`.
+    """
+    resolved = resolve(config, "quant-embedding", **settings)
+    check_data_keys(resolved, data)
+    has_data, inputs = data is not None, (data, config)
+    with open_job("quant-embedding", model, output, resolved, has_data, inputs=inputs) as job:
+        batches = () if data is None else open_for(job.source.model, data, resolved)
+        draft = compress(job, batches)
+        return deliver(with_lean_reference(job) if batches else job, draft, keep_failed=keep_failed)
+
+
+def fuse(
+    model: PathLike,
+    output: PathLike | None,
+    *,
+    data: DataSource | None = None,
+    config: ConfigSource = None,
+    dry_run: bool = False,
+    keep_failed: bool = False,
+    **settings: Any,
+) -> Result:
+    """Fuse `model`'s operators and write the result to `output`, if it computes the same.
+
+    The check runs on `data`, or without it on seeded inputs. `settings` are config keys, such as
+    `fusion={"max_opset": 17}`. A dry run does everything but write, and needs no `output`.
+    """
+    inputs, config = (data, config), resolve(config, "fuse", **settings)
+    if output is None and not dry_run:
+        raise InputError("There is nowhere to write the model. Give -o FILE, or --dry-run.")
+    check_data_keys(config, data)
+    with open_job("fuse", model, output, config, data is not None, inputs) as job:
+        return deliver(job, fuse_and_check(job, data), keep_failed=keep_failed, dry_run=dry_run)
+
+
+def compare(
+    reference: PathLike,
+    candidate: PathLike,
+    data: DataSource,
+    *,
+    config: ConfigSource = None,
+    **settings: Any,
+) -> Result:
+    """Measure how far `candidate`, from any tool, has drifted from `reference`, and judge it.
+
+    `settings` are config keys, and beat those in `config`.
+    """
+    resolved = resolve(config, "compare", **settings)
+    check_data_keys(resolved, data)
+    with open_job("compare", reference, None, resolved) as job:
+        other = load(Path(candidate))
+        _check_interfaces(job.source, other)
+        batches = open_for(job.source.model, data, resolved)
+        try:
+            measured = measure(job, other.model, None, batches, "data")
+        except ModelError as error:
+            check_original(job, batches)
+            raise ModelError(f"{other.path}: {error}") from error
+        observed, warnings = _look_inside(job, other, batches)
+        ratio = other.stored_bytes / job.source.stored_bytes
+        report = conclude(
+            job,
+            ModelFile(path=str(other.path), bytes=other.stored_bytes),
+            measured.model_copy(update={"size_ratio": ratio}),
+            warnings=[*notes_of(batches), *warnings],
+            inspection=describe(other.model, observed),
+        )
+        return Result(report)
+
+
+def _check_interfaces(reference: Source, candidate: Source) -> None:
+    remedy = "Compare two forms of one model."
+    ours, theirs = (
+        {spec.name: spec.dtype for spec in input_specs(source.model) if not spec.optional}
+        for source in (reference, candidate)
+    )
+    if ours != theirs:
+        first, second = (
+            ", ".join(f"{k} ({v})" for k, v in side.items()) for side in (ours, theirs)
+        )
+        raise ModelError(
+            f"{reference.path} takes {first}, but {candidate.path} takes {second}. {remedy}"
+        )
+    outputs = [value.name or "" for value in candidate.model.graph.outputs]
+    for name in (value.name or "" for value in reference.model.graph.outputs):
+        if name not in outputs:
+            raise ModelError(
+                f"{candidate.path} has no output {name!r}, which {reference.path} has."
+                f"{did_you_mean(name, outputs)} {remedy}"
+            )
+
+
+def _look_inside(
+    job: Job, candidate: Source, batches: Sequence[Batch]
+) -> tuple[Observed, list[str]]:
+    try:
+        return observe(
+            candidate.model, observable_qparams(candidate.model), batches, job.runtime
+        ), []
+    except ModelError as error:
+        return {}, [f"The error of each layer could not be measured. {error}"]
+
+
+def inspect(model: PathLike, **settings: Any) -> Result:
+    """Describe `model`, even one that this onnxruntime cannot load."""
+    with open_job("inspect", model, None, resolve(None, "inspect", **settings)) as job:
+        kernels, warnings = None, []
+        try:
+            with open_candidate(job.source.model, None, job.runtime) as loaded:
+                kernels = loaded.finish()
+        except ModelError as error:
+            warnings.append(str(error))
+        measured, found = Measurements(kernels=kernels), describe(job.source.model)
+        return Result(conclude(job, None, measured, warnings=warnings, inspection=found))

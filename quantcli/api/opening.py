@@ -1,0 +1,113 @@
+"""The start of every command: whatever can be refused is refused before the work."""
+
+import os
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from importlib import import_module
+from pathlib import Path
+
+from threadpoolctl import ThreadpoolController
+
+from quantcli.config.base import Section
+from quantcli.config.schema import Config
+from quantcli.evaluate.baseline import read_baseline
+from quantcli.evaluate.gates import needs_data
+from quantcli.evaluate.job import Job
+from quantcli.evaluate.metric import load_metrics
+from quantcli.graph.load import Source
+from quantcli.graph.save import check_destination
+from quantcli.runtime.session import Runtime, load, provider_named
+from quantcli.system.errors import ConfigError, did_you_mean
+from quantcli.system.files import check_writable
+from quantcli.system.progress import step
+from quantcli.system.user_code import parse_reference
+
+PathLike = str | os.PathLike[str]
+# No reader of a data folder opens these, so results may be kept there.
+_RESULTS = (".onnx", ".json", ".html", ".md", ".xml")
+
+
+@contextmanager
+def open_job(
+    command: str,
+    model: PathLike,
+    output: PathLike | None,
+    config: Config,
+    has_data: bool = True,
+    inputs: Iterable[object] = (),
+) -> Iterator[Job]:
+    """Load `model` and check the request. Inside the block, `threads` limits numpy too.
+
+    `inputs` are the caller's data and config arguments, which `output` must not replace.
+    """
+    started = time.monotonic()
+    runtime = Runtime(config.threads, provider_named(config.provider))
+    gates = config.gates
+    if not has_data and (unmet := needs_data(gates)):
+        raise ConfigError(f"The gate {unmet[0]} needs data. Give --data, or remove the gate.")
+    baseline = read_baseline(gates.baseline) if gates.baseline else None
+    if baseline is None and "tolerance" in gates.model_fields_set:
+        raise ConfigError("gates.tolerance has no effect without a baseline. Add --baseline.")
+    with step("Reading the model"):
+        source = load(Path(model))
+    destination = None if output is None else Path(output)
+    if destination is not None:
+        check_destination(destination, source)
+        check_not_input(destination, inputs, config)
+    if config.cache:
+        check_writable(config.cache / "statistics")
+    _check_output_names(config, source)
+    metrics = load_metrics(gates)
+    with _blas_limit(command, config):
+        yield Job(command, config, source, destination, runtime, metrics, baseline, started)
+
+
+def _blas_limit(command: str, config: Config) -> AbstractContextManager[object]:
+    """At most `threads`; a lower limit from the environment stands.
+
+    BLAS adds in another order on each number of threads, which would move the rounding of weights.
+    So `calibrate` gives it one, and works on several layers at once instead.
+    """
+    threads = 1 if command == "calibrate" else config.threads
+    if not threads:
+        return nullcontext()
+    if command == "calibrate" and (config.effort != "fast" or config.methods.model_fields_set):
+        import_module("scipy.linalg")  # its own copy of BLAS can be limited only once loaded
+    pools = ThreadpoolController()
+    counts = [pool["num_threads"] for pool in pools.select(user_api="blas").info()]
+    limit: AbstractContextManager[object] = pools.limit(limits=min([threads, *counts]))
+    return limit
+
+
+def _check_output_names(config: Config, source: Source) -> None:
+    known = [value.name or "" for value in source.model.graph.outputs]
+    named: list[tuple[tuple[str | int, ...], str | None]] = [
+        *((("outputs", name), name) for name in config.gates.outputs),
+        *((("metrics", i, "output"), gate.output) for i, gate in enumerate(config.gates.metrics)),
+    ]
+    for keys, name in named:
+        if name is not None and name not in known:
+            hint = did_you_mean(name, known) or f" It has {', '.join(known[:10])}."
+            message = f"the model has no output {name!r}.{hint}"
+            raise config._origin.error(("gates", *keys), message)
+
+
+def check_not_input(path: Path, given: Iterable[object], config: Config) -> None:
+    """Refuse a `path` that cannot be written, or that `given` or `config` names as an input."""
+    sections = [config.gates, *(part for _, part in config.data if isinstance(part, Section))]
+    values = [value for section in (config.data, *sections) for _, value in section]
+    named = [value for value in values if isinstance(value, Path)]
+    named += [_file(gate.function) for gate in config.gates.metrics]
+    named += [_file(os.fspath(value)) for value in given if isinstance(value, str | os.PathLike)]
+    named += [Path(file)] if (file := config._origin.places.get(())) else []
+    if path.suffix.lower() not in _RESULTS or path.name == "tokenizer.json":
+        with suppress(OSError, RuntimeError):  # check_writable tells what is wrong with the path
+            if path.is_file() and any(other.resolve() in path.resolve().parents for other in named):
+                named.append(path)
+    check_writable(path, named)
+
+
+def _file(text: str) -> Path:
+    reference = parse_reference(text)
+    return reference[0] if reference else Path(text)

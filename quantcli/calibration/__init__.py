@@ -1,1 +1,0 @@
-"""Post-training quantization: plan, collect, solve, emit."""

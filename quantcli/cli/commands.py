@@ -1,0 +1,154 @@
+"""The commands that work on one model."""
+
+from pathlib import Path
+from typing import Any
+
+import click
+
+from quantcli.cli import options
+from quantcli.cli.run import run
+
+
+@click.command(
+    "calibrate",
+    epilog=options.example(
+        "quantcli calibrate model.onnx --data samples/ -o model.int8.onnx",
+        "quantcli calibrate model.onnx --data samples/ -o model.int8.onnx --min-sqnr 30 --tune",
+    ),
+)
+@options.model
+@options.output
+@options.data("Samples to calibrate on. Weight-only and dynamic quantization need none.")
+@click.option(
+    "--eval-data",
+    type=click.Path(readable=False),
+    help="Samples to measure drift on.  [default: an eighth of --data]",
+)
+@click.option(
+    "--bits", type=int, metavar="4|8|16", help="Of weights and activations.  [default: 8]"
+)
+@click.option("--threshold", type=float, metavar="X", help="Clip activations to +-X.")
+@click.option(
+    "--observer",
+    metavar="NAME",
+    help="abs_max, min_max, avg, percentile, entropy, mse or pact.  [default: auto]",
+)
+@click.option(
+    "--effort",
+    metavar="fast|balanced",
+    help="fast skips the accuracy methods.  [default: balanced]",
+)
+@options.target
+@click.option("--tune", is_flag=True, help="Raise layers' precision until the gates hold.")
+@click.option(
+    "--cache", type=options.PATH, metavar="DIR", help="Keep statistics here between runs."
+)
+@options.keep_failed
+@options.shared
+def calibrate(model: Path, data: str | None, output: Path, tune: bool, **flags: Any) -> None:
+    """Quantize weights and activations, and measure what that costs."""
+    run("calibrate", model, data, output, tune={"enabled": tune or None}, **flags)
+
+
+@click.command(
+    "quant-embedding",
+    epilog=options.example(
+        "quantcli quant-embedding model.onnx -o small.onnx",
+        "quantcli quant-embedding model.onnx -o small.onnx --bits 4 --data eval.npz",
+    ),
+)
+@options.model
+@options.output
+@options.data("Samples to measure the model's drift on. Optional.", required=False)
+@click.option("--bits", type=int, metavar="8|4", help="Width of the codes.  [default: 8]")
+@click.option("--threshold", type=float, metavar="X", help="Clip the tables to +-X first.")
+@click.option(
+    "--effort", metavar="fast|balanced", help="fast skips every search.  [default: balanced]"
+)
+@options.target
+@options.keep_failed
+@options.shared
+def quant_embedding(model: Path, output: Path, **flags: Any) -> None:
+    """Compress embedding tables, on disk and in memory. Needs no data."""
+    run("quant_embedding", model, output, **flags)
+
+
+def _list_rules(ctx: click.Context, _: click.Parameter, wanted: bool) -> None:
+    if not wanted:
+        return
+    from quantcli.fusion.rule import Stage
+    from quantcli.fusion.rules import RULES
+
+    page = ctx.make_formatter()
+    for title, own in (("Standard operators", False), ("With --runtime-operators", True)):
+        with page.section(title):
+            page.write_dl([(r.name, r.summary) for r in RULES if (r.stage == Stage.RUNTIME) == own])
+    click.echo(page.getvalue(), nl=False)
+    ctx.exit()
+
+
+def _names(_: click.Context, __: click.Parameter, given: tuple[str, ...]) -> list[str] | None:
+    return [name.strip() for names in given for name in names.split(",")] or None
+
+
+@click.command(
+    "fuse",
+    epilog=options.example(
+        "quantcli fuse model.onnx -o fused.onnx",
+        "quantcli fuse model.onnx --dry-run --disable gelu,layer_norm",
+    ),
+)
+@options.model
+@click.option("-o", "--output", type=options.PATH, metavar="FILE", help="Where to write the model.")
+@options.data("Inputs to check the result on.  [default: made up]")
+@click.option("--rules", metavar="NAMES", multiple=True, callback=_names, help="Only these rules.")
+@click.option("--disable", metavar="NAMES", multiple=True, callback=_names, help="Not these rules.")
+@click.option(
+    "--list-rules",
+    is_flag=True,
+    is_eager=True,
+    expose_value=False,
+    callback=_list_rules,
+    help="Describe the rules and exit.",
+)
+@click.option("--max-opset", type=int, metavar="N", help="Never raise the opset above this.")
+@click.option(
+    "--runtime-operators",
+    is_flag=True,
+    default=None,
+    help="Also use onnxruntime's own fused operators.",
+)
+@click.option("--dry-run", is_flag=True, help="Fuse, check and report, but write no model.")
+@options.keep_failed
+@options.shared
+def fuse(model: Path, output: Path | None, **flags: Any) -> None:
+    """Fuse operators, and check that the result computes the same."""
+    given = {key: flags.pop(key) for key in ("rules", "disable", "max_opset", "runtime_operators")}
+    section = {key: value for key, value in given.items() if value is not None}
+    run("fuse", model, output, fusion=section or None, **flags)
+
+
+@click.command(
+    "compare",
+    epilog=options.example(
+        "quantcli compare model.onnx model.int8.onnx --data eval/ --min-sqnr 20"
+    ),
+)
+@click.argument("reference", type=options.PATH)
+@click.argument("candidate", type=options.PATH)
+@options.data("The samples to measure on.", required=True)
+@options.shared
+def compare(reference: Path, candidate: Path, data: str, **flags: Any) -> None:
+    """Measure the drift between two models, from any tool."""
+    run("compare", reference, candidate, data, **flags)
+
+
+@click.command("inspect", epilog=options.example("quantcli inspect model.int8.onnx -v"))
+@options.model
+@options.running
+def inspect(model: Path, **flags: Any) -> None:
+    """Show a model's inputs, weights, scales and kernels."""
+    run("inspect", model, **flags)
+
+
+ALL = (calibrate, quant_embedding, fuse, compare, inspect)

@@ -1,1 +1,0 @@
-"""Arithmetic, records and errors that every other package shares."""

@@ -1,0 +1,1 @@
+"""How far one model is from another, and the gates on that."""

@@ -1,0 +1,1 @@
+"""Reading the quantizers of any tool's model."""

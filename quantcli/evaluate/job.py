@@ -1,0 +1,61 @@
+"""One command on one model: what it is asked and judged by, and what it hands in."""
+
+import platform
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+import onnxruntime as ort
+
+from quantcli import __version__
+from quantcli.config.schema import Config
+from quantcli.evaluate.baseline import Baseline
+from quantcli.evaluate.metric import Metric
+from quantcli.evaluate.record import Origin, Verdict
+from quantcli.graph.load import Source
+from quantcli.runtime.samples import Batch
+from quantcli.runtime.session import Runtime
+
+VERSIONS = {
+    "quantcli": __version__,
+    "onnxruntime": ort.__version__,
+    "onnx": onnx.__version__,
+    "numpy": np.__version__,
+    "python": platform.python_version(),
+}
+
+
+@dataclass(frozen=True)
+class Job:
+    """One command on one model, with everything that its config names loaded."""
+
+    command: str
+    config: Config
+    source: Source
+    output: Path | None
+    runtime: Runtime
+    metrics: tuple[Metric, ...]
+    baseline: Baseline | None
+    started: float
+
+
+@dataclass(frozen=True)
+class Draft:
+    """`sections` go into the report as they are."""
+
+    model: ir.Model
+    batches: Sequence[Batch] = ()
+    origin: Origin = "data"
+    # Without it the original is not loaded, and the model is run on one batch only.
+    measure_drift: bool = True
+    # Where the runtime cannot load the original, neither is loaded.
+    runnable: bool = True
+    timed: bool = False
+    verdicts: Sequence[Verdict] = ()
+    warnings: Sequence[str] = ()
+    alerts: Sequence[str] = ()
+    sections: dict[str, Any] = field(default_factory=dict)

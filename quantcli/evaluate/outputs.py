@@ -1,0 +1,58 @@
+"""A model's outputs as plain arrays, and a way to keep them without holding them in memory."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from quantcli.numerics.arrays import Array
+from quantcli.runtime.samples import Batch
+from quantcli.runtime.session import Session
+from quantcli.system.files import writing
+from quantcli.system.progress import track
+from quantcli.system.scratch import nameless_file
+
+Outputs = Mapping[str, Array]
+
+
+def as_array(value: Any) -> Array:
+    """Any onnxruntime result as one array: a tensor, a sequence or an absent optional."""
+    if value is None:
+        return np.empty(0, np.float32)
+    if isinstance(value, list):
+        pieces = [as_array(piece) for piece in value] or [as_array(None)]
+        if pieces[0].ndim == 0 or len({piece.shape[1:] for piece in pieces}) > 1:
+            pieces = [piece.ravel() for piece in pieces]
+        return np.concatenate(pieces)
+    array = np.asarray(value)
+    return array.astype(str) if array.dtype == object else array
+
+
+def run_outputs(session: Session, batches: Iterable[Batch]) -> Iterator[Outputs]:
+    """The outputs for each batch, computed as they are asked for."""
+    for batch in batches:
+        yield {name: as_array(value) for name, value in session.run(batch).items()}
+
+
+class Recording:
+    """Outputs in an unnamed scratch file, which can be read through any number of times."""
+
+    def __init__(self, outputs: Iterable[Outputs]) -> None:
+        self._file = nameless_file(self)
+        self._index: list[tuple[int, tuple[str, ...]]] = []
+        for named in outputs:
+            self._index.append((self._file.tell(), tuple(named)))
+            with writing("a scratch copy of the outputs (TMPDIR chooses the folder)"):
+                for array in named.values():
+                    np.save(self._file, array, allow_pickle=False)
+                self._file.flush()
+
+    def __iter__(self) -> Iterator[Outputs]:
+        for offset, names in self._index:
+            self._file.seek(offset)
+            yield {name: np.load(self._file) for name in names}
+
+
+def record_outputs(session: Session, batches: Sequence[Batch]) -> Recording:
+    """Run the reference once, for comparison with candidates after its session is gone."""
+    return Recording(run_outputs(session, track(batches, "Running the original")))

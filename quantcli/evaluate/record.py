@@ -1,0 +1,142 @@
+"""What was measured on a finished model, and the verdicts on it."""
+
+from typing import Literal
+
+from pydantic import Field
+
+from quantcli.system.record import Record
+
+SCHEMA_VERSION = 1
+
+Origin = Literal["eval_data", "held_out", "calibration", "data", "generated"]
+Kernel = Literal["integer", "weight_only", "simulated", "float"]
+Interval = tuple[float, float]
+
+
+class PartRecord(Record):
+    """Channels of one output whose values are on a scale of their own."""
+
+    where: str
+    """The channels as an index, such as `[..., 4:84]`."""
+    peak: float
+    sqnr_db: float
+    cosine: float
+
+
+class OutputDrift(Record):
+    """One output. A measure is null where it does not apply, or where there is a `problem`."""
+
+    name: str
+    kind: Literal["float", "integer", "text", "empty"] = "float"
+    classifier: bool = False
+    """Whether the output looks like class scores or class ids."""
+    sqnr_db: float | None = None
+    cosine: float | None = None
+    max_abs_error: float | None = None
+    top1_agreement: float | None = None
+    accuracy_before: float | None = None
+    accuracy_after: float | None = None
+    accuracy_drop: float | None = None
+    intervals: dict[str, Interval] = Field(default_factory=dict)
+    """95% bootstrap intervals, by the name of the measure."""
+    parts: tuple[PartRecord, ...] = ()
+    """Present where the output mixes ranges."""
+    problem: str | None = None
+    """Why the output could not be measured."""
+    broken: bool = False
+    """Whether the candidate gives NaN or infinity where the reference does not."""
+
+    @property
+    def worst_sqnr_db(self) -> float | None:
+        """The SQNR of the whole or of its worst part."""
+        if self.sqnr_db is None:
+            return None
+        return min([self.sqnr_db, *(part.sqnr_db for part in self.parts)])
+
+
+class MetricRecord(Record):
+    """The mean of one of the user's metrics."""
+
+    name: str
+    output: str | None
+    value: float | None
+    interval: Interval | None
+
+
+class DriftRecord(Record):
+    """How far the candidate's outputs are from the reference's."""
+
+    data: Origin
+    """Which data this was measured on."""
+    samples: int
+    outputs: tuple[OutputDrift, ...]
+    metrics: tuple[MetricRecord, ...] = ()
+
+
+class LayerKernel(Record):
+    """How onnxruntime runs one weighted layer."""
+
+    name: str
+    op_type: str
+    weights: int
+    kernel: Kernel
+    """`simulated` has quantized weights and computes in float."""
+
+
+class KernelRecord(Record):
+    """The weighted layers, after onnxruntime has optimized the graph."""
+
+    integer_layers: int
+    integer_share: float | None
+    """By number of weights; null without weighted layers."""
+    dynamic: bool
+    """Whether any activation's scale is computed at run time."""
+    layers: tuple[LayerKernel, ...]
+
+
+class LatencyRecord(Record):
+    """Medians of paired runs of one batch."""
+
+    before_ms: float
+    after_ms: float
+    ratio: float
+
+
+class Verdict(Record):
+    """One gate, on one output where it concerns outputs."""
+
+    gate: str
+    passed: bool
+    output: str | None = None
+    limit: float | None = None
+    value: float | None = None
+    """Null where the gate could not be evaluated, which never passes."""
+    margin: float | None = None
+    """How far the value is on the good side of the limit; negative where it fails."""
+    interval: Interval | None = None
+    undecided: bool = False
+    """Whether other samples of the same number could well give the other verdict."""
+    baseline: float | None = None
+    """The earlier value, for a comparison with a baseline."""
+    note: str = ""
+
+    @property
+    def title(self) -> str:
+        return self.gate if self.output is None else f"{self.gate} on {self.output}"
+
+
+class Change(Record):
+    """A setting, version or layer that differs from the baseline's."""
+
+    what: str
+    before: str
+    after: str
+
+
+class Measurements(Record):
+    """Everything that gates are judged on."""
+
+    size_ratio: float | None = None
+    drift: DriftRecord | None = None
+    kernels: KernelRecord | None = None
+    latency: LatencyRecord | None = None

@@ -1,0 +1,93 @@
+"""`fuse`, from the loaded model to one that is ready to be measured."""
+
+from collections.abc import Sequence
+
+from quantcli.data.open import DataSource, open_for
+from quantcli.evaluate.gates import needs_data
+from quantcli.evaluate.job import Draft, Job
+from quantcli.evaluate.record import Verdict
+from quantcli.fusion.check import Reference, verified
+from quantcli.fusion.prepare import prepare
+from quantcli.fusion.record import Check
+from quantcli.runtime.made_up import made_up_batches
+from quantcli.runtime.samples import Batch
+from quantcli.runtime.seeding import is_random
+from quantcli.runtime.session import Session
+from quantcli.system.errors import DataError, ModelError
+from quantcli.system.progress import step
+
+# Timing keeps both models loaded, each with a packed copy of its weights.
+_TIMED_BELOW_BYTES = 1 << 30
+
+
+def fuse_and_check(job: Job, data: DataSource | None) -> Draft:
+    """The check runs on `data`, or without it on seeded inputs."""
+    with step("Preparing the model"):
+        prepared = prepare(job.source.model, fold=False)
+    batches, obstacle, loads = _inputs(job, data)
+    reference = Reference(job.source.model, batches, job.runtime) if batches else None
+    fused, record = verified(reference, prepared, job.config.fusion)
+    check = record.check or Check(status="not_run", detail=obstacle)
+    timed = job.source.stored_bytes < _TIMED_BELOW_BYTES
+    unmeasured = _why_not_measured(job, check)
+    too_large = None if timed else "Latency is not measured for a model over 1 GB."
+    return Draft(
+        fused,
+        batches,
+        "generated" if data is None else "data",
+        measure_drift=not unmeasured,
+        runnable=loads,
+        timed=timed,
+        verdicts=_verdicts(check),
+        warnings=[note] if (note := unmeasured or too_large) else [],
+        alerts=_alerts(check),
+        sections={"fusion": record.model_copy(update={"check": check})},
+    )
+
+
+def _inputs(job: Job, data: DataSource | None) -> tuple[Sequence[Batch], str, bool]:
+    """Batches to check on, or else why there are none; and whether the runtime loads the model."""
+    config, model = job.config, job.source.model
+    batches: Sequence[Batch] = () if data is None else open_for(model, data, config)
+    try:
+        if data is None:
+            with step("Making up inputs"):
+                batches = made_up_batches(model, config.seed, job.runtime)
+        else:
+            Session(model, job.runtime, optimize=False, packed=False)
+    except DataError as error:
+        return (), f"{error} Give --data", True
+    except ModelError as error:
+        return (), str(error), False
+    return batches, "", True
+
+
+def _verdicts(check: Check) -> list[Verdict]:
+    if check.status != "different":
+        return []
+    culprit = "No rule is at fault, but the preparation of the model; please report this."
+    if rule := check.rule_at_fault:
+        culprit = f"The rule at fault is {rule}: run again with --disable {rule}."
+    return [Verdict(gate="same_outputs", passed=False, note=f"{check.detail}. {culprit}")]
+
+
+def _why_not_measured(job: Job, check: Check) -> str | None:
+    """Drift that is all chance, or amplified rounding, would be taken for damage."""
+    if needs_data(job.config.gates):
+        return None
+    if is_random(job.source.model):
+        return "Drift and latency are not measured, since the model draws random numbers."
+    if check.stepwise:
+        return "Drift and latency are not measured, since the outputs amplify rounding."
+    return None
+
+
+def _alerts(check: Check) -> list[str]:
+    if check.status == "not_run":
+        return [f"The result was NOT CHECKED against the original: {check.detail}."]
+    if check.status == "equal" and check.stepwise:
+        return [
+            f"The outputs differ by up to {check.largest_difference:.3g}, although each rewritten "
+            f"part matches the original. The model amplifies any rounding: {check.detail}."
+        ]
+    return []

@@ -1,0 +1,1 @@
+"""Post-training quantization. `pipeline.py` shows the order of its stages."""

@@ -1,0 +1,63 @@
+"""Adding decoder nodes to a graph, at any opset from 11 on."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from quantcli.graph.edit import Editor, opset
+from quantcli.numerics.arrays import Array
+
+# Negative ids and axes, Round, and Clip with inputs.
+MIN_OPSET = 11
+# In each decoder node's metadata, where it also keeps fusion away. The value versions the layout.
+_MARK = {"quantcli.table": "1"}
+_AXES_BECAME_INPUT = {"Squeeze": 13, "Unsqueeze": 13, "ReduceSum": 13, "ReduceMax": 18}
+
+
+def is_decoder(node: ir.Node) -> bool:
+    """Whether a `Writer` made this node."""
+    return _MARK.keys() <= node.metadata_props.keys()
+
+
+@dataclass(frozen=True)
+class Writer:
+    """Writes the nodes that replace, or feed, `anchor`."""
+
+    editor: Editor
+    anchor: ir.Node
+
+    def op(self, op_type: str, *inputs: ir.Value | Array | None, **attributes: Any) -> ir.Value:
+        """One more node. Arrays among the inputs become constants."""
+        stem = f"{self.anchor.name or ''}/table/{op_type}"
+        operands = [
+            self.editor.constant(x, f"{stem}_operand") if isinstance(x, np.ndarray) else x
+            for x in inputs
+        ]
+        node = self.editor.node(op_type, operands, stem, **attributes)
+        node.metadata_props.update(_MARK)
+        self.anchor.prepend(node)
+        return node.outputs[0]
+
+    def along(self, op_type: str, x: ir.Value, axis: int) -> ir.Value:
+        """An operator whose `axes` is an attribute in old opsets and an input in new ones."""
+        if opset(self.editor.model) >= _AXES_BECAME_INPUT[op_type]:
+            return self.op(op_type, x, ints([axis]))
+        return self.op(op_type, x, axes=[axis])
+
+    def cast(self, x: ir.Value, source: ir.DataType, target: ir.DataType) -> ir.Value:
+        return x if source == target else self.op("Cast", x, to=int(target))
+
+    def replace_anchor(self, result: ir.Value) -> None:
+        """Let `result` take the name and the readers of the anchor's output."""
+        self.editor.take_over(self.anchor.outputs[0], result)
+
+
+def ints(values: int | Sequence[int]) -> Array:
+    return np.array(values, np.int64)
+
+
+def floats(values: float | Sequence[float] | Sequence[Sequence[float]]) -> Array:
+    return np.array(values, np.float32)

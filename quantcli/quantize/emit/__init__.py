@@ -1,0 +1,1 @@
+"""Writing a solution into the graph."""

@@ -1,0 +1,122 @@
+"""The QuantizeLinear and DequantizeLinear nodes of activations."""
+
+from collections.abc import Mapping
+
+import numpy as np
+import onnx_ir as ir
+
+from quantcli.graph import edit
+from quantcli.numerics.arithmetic import QParams
+from quantcli.quantize.plan.plan import Quantizer
+from quantcli.quantize.solve.activations import SolvedQuantizer
+from quantcli.quantize.solve.solver import integer_tensor
+from quantcli.quantize.transforms.transform import Transform
+
+
+class Activations:
+    """Writes each quantizer once, and gives each reader a DequantizeLinear of its own."""
+
+    def __init__(
+        self, editor: edit.Editor, quantizers: Mapping[Quantizer, SolvedQuantizer]
+    ) -> None:
+        self._editor, self.quantizers = editor, quantizers
+        self._values = {value.name: value for value in edit.values(editor.model)}
+        self._codes: dict[tuple[Quantizer, ir.Graph | None], ir.Value] = {}
+        self._parameters: dict[QParams, list[ir.Value]] = {}
+        # The Mul and Add nodes that apply transforms, which a neighbour may be able to absorb.
+        self.affine_nodes: list[ir.Node] = []
+        for quantizer in quantizers:
+            if quantizer.at_source:
+                self._quantize_at_source(quantizer)
+
+    def original(self, quantizer: Quantizer) -> ir.Value:
+        """The float tensor that `quantizer` quantizes."""
+        return self._values[quantizer.tensor]
+
+    def rebind(self, old: ir.Value, new: ir.Value) -> None:
+        """Note that `new` is about to take the place of `old`."""
+        self._values[old.name] = new
+
+    def read(self, quantizer: Quantizer, reader: ir.Node) -> ir.Value:
+        """The dequantized, still transformed tensor, in front of `reader`."""
+        key = quantizer, None if quantizer.at_source else reader.graph
+        qparams = self._qparams(quantizer)
+        if key not in self._codes:
+            value = self._transformed(quantizer, reader)
+            stem = f"{quantizer.tensor}_q"
+            self._codes[key] = self._editor.before(
+                reader, "QuantizeLinear", [value, *qparams], stem
+            )
+        inputs = [self._codes[key], *qparams]
+        return self._editor.before(reader, "DequantizeLinear", inputs, f"{quantizer.tensor}_dq")
+
+    def restore_for_float_readers(self) -> None:
+        """Give the original units back to all that still read a tensor quantized at its source."""
+        for quantizer in self.quantizers:
+            if not quantizer.at_source:
+                continue
+            codes = self._codes[quantizer, None]
+            node = codes.producer()
+            assert node is not None
+            value = node.inputs[0]
+            assert value is not None
+            if len(value.uses()) == 1 and not value.is_graph_output():
+                continue
+            nodes = self._restoring(quantizer, codes)
+            node.append(nodes)
+            self._editor.take_over(value, nodes[-1].outputs[0])
+            node.replace_input_with(0, value)
+
+    def _restoring(self, quantizer: Quantizer, codes: ir.Value) -> list[ir.Node]:
+        editor, transform = self._editor, self.quantizers[quantizer].transform
+        nodes = [
+            editor.node(
+                "DequantizeLinear", [codes, *self._qparams(quantizer)], f"{quantizer.tensor}_dq"
+            )
+        ]
+        if transform is not None:
+            for op_type, operand in ("Mul", transform.scale), ("Add", transform.shift):
+                if operand is not None:
+                    stem = f"{quantizer.tensor}_restore"
+                    inputs = [
+                        nodes[-1].outputs[0],
+                        editor.constant(transform.shaped(operand), stem),
+                    ]
+                    nodes.append(editor.node(op_type, inputs, stem))
+        return nodes
+
+    def _quantize_at_source(self, quantizer: Quantizer) -> None:
+        value = self.original(quantizer)
+        node = self._editor.node(
+            "QuantizeLinear", [value, *self._qparams(quantizer)], f"{quantizer.tensor}_q"
+        )
+        producer = value.producer()
+        assert producer is not None
+        producer.append(node)
+        self._codes[quantizer, None] = node.outputs[0]
+
+    def _transformed(self, quantizer: Quantizer, reader: ir.Node) -> ir.Value:
+        value = self.original(quantizer)
+        transform: Transform | None = self.quantizers[quantizer].transform
+        if transform is None:
+            return value
+        offset = None if transform.shift is None else -transform.shift * transform.gain
+        for op_type, operand in ("Mul", transform.gain), ("Add", offset):
+            if operand is not None:
+                stem = f"{quantizer.tensor}_equalise"
+                inputs = [value, self._editor.constant(transform.shaped(operand), stem)]
+                node = self._editor.node(op_type, inputs, stem)
+                reader.prepend(node)
+                self.affine_nodes.append(node)
+                value = node.outputs[0]
+        return value
+
+    def _qparams(self, quantizer: Quantizer) -> list[ir.Value]:
+        qparams = self.quantizers[quantizer].qparams
+        if qparams not in self._parameters:
+            zero_point = integer_tensor(np.asarray(qparams.zero_point), qparams.type.name)
+            self._parameters[qparams] = [
+                self._editor.constant(np.float32(qparams.scale), "scale"),
+                self._editor.constant(zero_point, "zero_point"),
+            ]
+        return self._parameters[qparams]

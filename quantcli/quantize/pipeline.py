@@ -1,0 +1,104 @@
+"""`calibrate`, from the loaded model to one that is ready to be measured."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+
+from quantcli.config.schema import Config
+from quantcli.data.fingerprint import fingerprint_batches
+from quantcli.evaluate.job import VERSIONS, Draft, Job
+from quantcli.quantize.engine import Engine
+from quantcli.quantize.plan import refusals
+from quantcli.quantize.plan.plan import Plan
+from quantcli.quantize.prepare.float_model import FloatModel
+from quantcli.quantize.record import CalibrationRecord
+from quantcli.quantize.samples import Samples
+from quantcli.quantize.search.methods import choose_methods, requested
+from quantcli.quantize.search.tune import Levels, Search, pinned, raised
+from quantcli.quantize.search.validation import Validation
+from quantcli.quantize.statistics.cache import Cache
+from quantcli.quantize.statistics.collect import Observing
+from quantcli.quantize.summary import left_in_float, summarise
+from quantcli.runtime.made_up import made_up_batches
+from quantcli.runtime.samples import Batch
+from quantcli.runtime.session import saturates
+from quantcli.system.errors import DataError
+
+_FEW_SAMPLES = _FEW_BATCHES = 8
+
+
+def quantize(job: Job, samples: Samples) -> tuple[Draft, Config]:
+    """The quantized model, and a config that gives it again without a search."""
+    config, cache = job.config, _cache(job, samples)
+    batches = samples.evaluation or _made_up(job)
+
+    # Prepare, fuse, lower and check. Then resolve the settings, and refuse what they cannot give.
+    floats = FloatModel(job, samples.fitting or batches)
+    engine = Engine(floats, config, Observing(samples.fitting, job.runtime, config.seed, cache))
+    refusals.check_draft(job, engine.draft, engine.tables(engine.draft), bool(samples.fitting))
+
+    # Search. Each trial runs the three stages below, and the evaluation samples play no part.
+    validation = _validation(job, samples)
+    methods, gains = choose_methods(engine, config, validation)
+    levels: Levels = {}
+    tuned = None
+    if config.tune.enabled and validation:
+        levels, tuned = Search(job, samples, validation, engine, methods).run()
+
+    plan = engine.plan(raised(engine.settings, levels), methods)  # which collects the statistics
+    solution, tables = engine.solve(plan, methods), engine.tables(plan)
+    refusals.check_not_empty(plan, tables, job.source.path)
+    model = engine.emit(solution)  # which ends with the target's final passes
+
+    layers, activations = summarise(solution)
+    record = CalibrationRecord(
+        samples=samples.fitting.samples,
+        steering_samples=samples.validation.samples,
+        cache=cache.record() if cache else None,
+        layers=layers,
+        activations=activations,
+        left_in_float=left_in_float(solution),
+        methods=gains,
+        tune=tuned,
+    )
+    embedding = tables if tables.tables or tables.skipped else None
+    draft = Draft(
+        model,
+        batches,
+        samples.origin,
+        measure_drift=bool(samples.evaluation),
+        verdicts=list(floats.verdicts()),
+        warnings=[*samples.notes, *floats.warnings(), *_cautions(job, plan, record)],
+        sections={"calibration": record, "embedding": embedding, "fusion": floats.fusion},
+    )
+    return draft, pinned(config, engine, methods, levels)
+
+
+def _made_up(job: Job) -> Sequence[Batch]:
+    """Something to run the result on; the report says so if there is nothing."""
+    with suppress(DataError):
+        return made_up_batches(job.source.model, job.config.seed, job.runtime)
+    return ()
+
+
+def _cache(job: Job, samples: Samples) -> Cache | None:
+    if job.config.cache is None:
+        return None
+    identity = fingerprint_batches(samples.fitting), repr(VERSIONS), job.runtime.provider
+    return Cache(job.config.cache, identity)
+
+
+def _validation(job: Job, samples: Samples) -> Validation | None:
+    """With too few samples to set any aside, a check on the fitted ones still catches real harm."""
+    batches = samples.validation or samples.fitting[:_FEW_BATCHES]
+    searches = requested(job.config)[1] or job.config.tune.enabled
+    return Validation(job, batches) if batches and searches else None
+
+
+def _cautions(job: Job, plan: Plan, record: CalibrationRecord) -> Iterator[str]:
+    if plan.target.pair_bound is None and saturates(job.runtime):
+        yield (
+            f"This processor overflows on the weights of the target {job.config.target}, so the "
+            "model drifts more here than it will there. Calibrate on a processor with VNNI."
+        )
+    if record.samples < _FEW_SAMPLES and plan.quantizers:
+        yield f"Ranges were taken from only {record.samples} of the samples; others may be clipped."

@@ -1,0 +1,1 @@
+"""Which tensors, weights and tables are quantized, and why the others are not."""

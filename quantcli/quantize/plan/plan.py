@@ -1,0 +1,132 @@
+"""Which tensors and weights are quantized, and how. A plan holds no measured number."""
+
+from collections.abc import Hashable
+from dataclasses import dataclass
+
+from quantcli.config.quantization import Observer
+from quantcli.graph.layers.layer import Layer
+from quantcli.numerics.arithmetic import IntType
+from quantcli.numerics.arrays import UNBOUNDED, Span
+from quantcli.quantize.embedding.record import Skipped
+from quantcli.quantize.embedding.table import Table
+from quantcli.quantize.record import FloatRecord
+from quantcli.quantize.settings import NodeSettings
+from quantcli.targets.target import Bias, Target
+
+PER_CHANNEL_OPSET, _OTHER_WIDTHS_OPSET = 13, 21
+
+
+@dataclass(frozen=True)
+class ActivationScheme:
+    """The settings that decide an activation's quantization parameters."""
+
+    bits: int
+    dtype: str
+    observer: Observer
+    threshold: float | None
+
+
+@dataclass(frozen=True)
+class WeightScheme:
+    """The settings that decide a weight's quantization parameters."""
+
+    type: IntType
+    per_channel: bool
+    block_size: int | None
+    pair_bound: int | None
+
+
+@dataclass(frozen=True)
+class Quantizer:
+    """One activation quantizer.
+
+    A quantizer `at_source` follows its producer directly, so that every reader sees quantized
+    values; any other stands only in front of the planned layers and operators that read it.
+    """
+
+    tensor: str
+    scheme: ActivationScheme
+    at_source: bool
+    # The channel axis, if every planned neighbour agrees on one.
+    axis: int | None
+    # The limits of an absorbed Relu or Clip, which the grid has to stay within.
+    clamp: Span = UNBOUNDED
+    # Beyond this span the tensor's reader is flat, so clipping costs nothing.
+    useful: Span = UNBOUNDED
+
+
+@dataclass(frozen=True)
+class LayerPlan:
+    """A layer to quantize. With no input quantizer, its input is float or scaled at run time."""
+
+    layer: Layer
+    weights: WeightScheme
+    input: Quantizer | None
+    output: Quantizer | None
+    dynamic: bool
+    # The target is expected to run it on an integer kernel, with static scales.
+    fuses: bool
+    bias: Bias
+    # Other layers read the same weight, so changing it for this one would store it twice.
+    shared: bool
+
+    @property
+    def is_adaptable(self) -> bool:
+        return self.layer.is_plain and not self.shared
+
+
+@dataclass(frozen=True)
+class OperatorPlan:
+    """An operator without weights that runs on integers. Inputs are keyed by position."""
+
+    name: str
+    op_type: str
+    inputs: dict[int, Quantizer]
+    output: Quantizer | None
+    # Scaling a channel of every input scales that channel of the output alike.
+    keeps_channels: bool
+    joins_channels: bool
+
+
+@dataclass(frozen=True)
+class TablePlan:
+    """A table to compress. `static_heads` has the input of each head whose range is observed."""
+
+    table: Table
+    settings: NodeSettings
+    static_heads: dict[str, str]
+
+    @property
+    def key(self) -> Hashable:
+        return self.table.name, self.settings, *self.static_heads
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Everything is in graph order."""
+
+    target: Target
+    tables: tuple[TablePlan, ...]
+    skipped_tables: tuple[Skipped, ...]
+    layers: tuple[LayerPlan, ...] = ()
+    operators: tuple[OperatorPlan, ...] = ()
+    quantizers: tuple[Quantizer, ...] = ()
+    # Sets of quantizers that must have the same parameters.
+    ties: tuple[tuple[Quantizer, ...], ...] = ()
+    left_in_float: tuple[FloatRecord, ...] = ()
+
+    @property
+    def opset(self) -> int:
+        """The oldest opset that can express it."""
+        widths = {x.scheme.bits for x in self.quantizers} | {
+            x.weights.type.bits for x in self.layers
+        }
+        blocks = any(planned.weights.block_size for planned in self.layers)
+        return _OTHER_WIDTHS_OPSET if blocks or widths - {8} else PER_CHANNEL_OPSET
+
+    def readers(self) -> dict[Quantizer, list[LayerPlan]]:
+        found: dict[Quantizer, list[LayerPlan]] = {quantizer: [] for quantizer in self.quantizers}
+        for planned in self.layers:
+            if planned.input is not None:
+                found[planned.input].append(planned)
+        return found

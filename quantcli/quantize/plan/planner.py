@@ -1,0 +1,236 @@
+"""Deciding what to quantize, and saying why not for the rest."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+
+import onnx_ir as ir
+
+from quantcli.graph.activations import absorbed_clamp
+from quantcli.graph.edit import is_op
+from quantcli.graph.layers import KINDS, Layer, kernel_of, read_layer
+from quantcli.numerics.arithmetic import IntType
+from quantcli.quantize.embedding.record import Skipped
+from quantcli.quantize.embedding.table import POOL_BLOCK, Table
+from quantcli.quantize.embedding.writer import is_decoder
+from quantcli.quantize.plan.plan import ActivationScheme, LayerPlan, Plan, TablePlan, WeightScheme
+from quantcli.quantize.plan.quantizers import QuantizerTable
+from quantcli.quantize.record import FloatRecord
+from quantcli.quantize.settings import NodeSettings, Settings
+from quantcli.runtime import taps
+from quantcli.targets.target import Target
+
+_DEFAULT_BLOCK = 32
+_LARGE = 1 << 16
+_WEIGHTLESS = "it multiplies two activations, and has no weight"
+_NOT_STATIC = "without weights, it can be quantized only with static activation scales"
+
+_Operators = dict[ir.Node, ActivationScheme]
+
+
+@dataclass(frozen=True)
+class _Choice:
+    layer: Layer
+    settings: NodeSettings
+    scheme: ActivationScheme | None
+    dynamic: bool
+
+    @property
+    def is_integer(self) -> bool:
+        return self.scheme is not None and self.scheme.bits == self.settings.weight_bits == 8
+
+
+def make_plan(model: ir.Model, tables: Sequence[Table], settings: Settings, has_data: bool) -> Plan:
+    """Plan the layers and operators of `model`, and its `tables`."""
+    target, owner_of = settings.target, taps.owners(model)
+    plan = Plan(target, *plan_tables(tables, settings, model.graph if has_data else None))
+    of_tables = {node for planned in plan.tables for node in planned.table.nodes}
+    choices: dict[ir.Node, _Choice] = {}
+    candidates: _Operators = {}
+    left: list[FloatRecord] = []
+    for node in (n for n in model.graph.all_nodes() if n not in of_tables and not is_decoder(n)):
+        own, why = settings.nodes[node.name or ""], None
+        reason = own.float_reason or _hidden(node, owner_of)
+        if is_layer := node.domain == "" and kernel_of(node) == "float":
+            layer = read_layer(node)
+            why = reason or (layer.obstacle() if layer else _WEIGHTLESS)
+            if layer and not why:
+                choices[node] = _choose(layer, own, target)
+                continue
+        elif held := _large_constant(node):
+            why = f"its constant {held.name!r} is not the weight of a layer"
+        if target.has_integer_form(node):
+            requested = _is_requested(node, own, target)
+            smart = target.operators[node.op_type].smart
+            if (requested or smart) and not reason and (scheme := _static(own)):
+                candidates[node], why = scheme, None if is_layer else why
+            elif requested or (smart and own.vetoed):
+                why = why or reason or _NOT_STATIC
+        if why:
+            left.append(FloatRecord(name=node.name or "", op_type=node.op_type, reason=why))
+    left.sort(key=lambda record: record.reason == _WEIGHTLESS)  # the least news last
+    operators = _integer_operators(candidates, choices, settings)
+    return _assemble(replace(plan, left_in_float=tuple(left)), model, choices, operators, settings)
+
+
+def _large_constant(node: ir.Node) -> ir.Value | None:
+    """Such as a position embedding. Tables have a report of their own."""
+    for value in () if is_op(node, "Gather") else node.inputs:
+        tensor = value.const_value if value else None
+        if tensor is not None and tensor.dtype.is_floating_point() and tensor.size >= _LARGE:
+            return value
+    return None
+
+
+def _hidden(node: ir.Node, owner_of: dict[ir.Graph, ir.Node]) -> str | None:
+    for graph in taps.nesting(node.graph, owner_of):
+        if not is_op(owner_of[graph], "If", "Loop"):
+            return f"tensors inside {owner_of[graph].op_type} cannot be observed"
+    return None
+
+
+def _static(own: NodeSettings) -> ActivationScheme | None:
+    if own.activation_bits is None or own.dynamic:
+        return None
+    return ActivationScheme(own.activation_bits, own.activation_dtype, own.observer, own.threshold)
+
+
+def _choose(layer: Layer, own: NodeSettings, target: Target) -> _Choice:
+    if layer.op_type not in target.layers and not own.full:
+        return _Choice(layer, own, None, dynamic=False)
+    dynamic = own.dynamic and own.activation_bits == own.weight_bits == 8
+    return _Choice(layer, own, _static(own), dynamic and layer.op_type != "ConvTranspose")
+
+
+def _is_requested(node: ir.Node, own: NodeSettings, target: Target) -> bool:
+    """Whether the user wants `node` quantized wherever it stands."""
+    by_name = not target.operators[node.op_type].smart and node.op_type not in (
+        *KINDS,
+        "Relu",
+        "Clip",
+    )
+    return own.full or (own.named and by_name)
+
+
+def _integer_operators(
+    candidates: _Operators, choices: dict[ir.Node, _Choice], settings: Settings
+) -> _Operators:
+    """Keep the operators whose inputs are quantized anyway, and whose output would have to be."""
+    target = settings.target
+    requested = {n for n in candidates if _is_requested(n, settings.nodes[n.name or ""], target)}
+    integer = {node: choice.layer for node, choice in choices.items() if choice.is_integer}
+    offered = {layer.input for layer in integer.values()}
+    giving = (x for x in integer.values() if target.layers.get(x.op_type) != "never")
+    offered |= {absorbed_clamp(layer.output)[0] for layer in giving}
+    inside_layers = {choice.layer.bias_add for choice in choices.values()}
+    kept = {
+        node: scheme
+        for node, scheme in candidates.items()
+        if (scheme.bits == 8 or node in requested) and node not in inside_layers
+    }
+    result_of = {node: absorbed_clamp(node.outputs[0])[0] for node in kept}
+    maker_of = {value: node for node, value in result_of.items()}
+
+    def pays(node: ir.Node) -> bool:
+        inputs = target.data_inputs(node).values()
+        return all(value in offered or maker_of.get(value) in kept for value in inputs) and any(
+            reader in integer or reader in kept for reader in result_of[node].consumers()
+        )
+
+    pending = list(kept)
+    while pending:
+        node = pending.pop()
+        if node in kept and node not in requested and not pays(node):
+            del kept[node]
+            pending += result_of[node].consumers()
+            pending += [maker_of[value] for value in node.inputs if value in maker_of]
+    return kept
+
+
+def _assemble(
+    plan: Plan,
+    model: ir.Model,
+    choices: dict[ir.Node, _Choice],
+    operators: _Operators,
+    settings: Settings,
+) -> Plan:
+    target = plan.target
+    table = QuantizerTable(target, _static(settings.default))
+    for node, choice in choices.items():
+        layer, output = choice.layer, target.layers.get(node.op_type)
+        if choice.scheme is None:
+            continue
+        table.read(node, layer.input, choice.scheme, layer.channel_axis)
+        feeds_operator = any(n in operators for n in absorbed_clamp(layer.output)[0].consumers())
+        if (choice.is_integer or choice.settings.full) and (
+            output == "always" or (output == "for_operators" and feeds_operator)
+        ):
+            table.write(node, layer.output, choice.scheme, layer.channel_axis)
+    table.add_operators(operators)
+    uses = Counter(choice.layer.weight for choice in choices.values())
+    layers = []
+    for node, choice in choices.items():
+        layer = choice.layer
+        bias = target.bias if choice.is_integer and node.op_type in target.layers else None
+        layers.append(
+            LayerPlan(
+                layer,
+                _weight_scheme(choice, target),
+                table.input_of(node, layer.input),
+                table.output_of(node),
+                choice.dynamic,
+                fuses=bias is not None,
+                bias=bias(layer, model) if bias else "float",
+                shared=uses[layer.weight] > 1,
+            )
+        )
+    return replace(
+        plan,
+        layers=tuple(layers),
+        operators=table.operator_plans(),
+        quantizers=table.quantizers(),
+        ties=table.ties(),
+    )
+
+
+def _weight_scheme(choice: _Choice, target: Target) -> WeightScheme:
+    layer, own = choice.layer, choice.settings
+    per_channel = own.per_channel and (layer.is_dense or layer.channel_axis == 1)
+    block = None
+    if layer.is_dense and per_channel and own.activation_bits is None:
+        block = own.block_size or (_DEFAULT_BLOCK if own.weight_bits == 4 else None)
+    # Unsigned blocks have zero points, which are worth most where there are only 16 codes.
+    signed = target.symmetric or block is None or own.weight_bits != 4
+    bound = target.pair_bound if choice.is_integer or choice.dynamic else None
+    return WeightScheme(IntType(own.weight_bits, signed), per_channel, block, bound)
+
+
+def plan_tables(
+    tables: Iterable[Table], settings: Settings, observed: ir.Graph | None
+) -> tuple[tuple[TablePlan, ...], tuple[Skipped, ...]]:
+    """Those to compress, and the others. A head in the `observed` graph can have a static scale."""
+    planned, skipped = [], []
+    for table in tables:
+        own = settings.tables[table.name]
+        too_wide = "set to 16 bits; tables are compressed to 8 or 4" * (own.weight_bits == 16)
+        if reason := own.float_reason or too_wide:
+            skipped.append(Skipped(name=table.name, shape=table.shape, reason=reason))
+        else:
+            table = replace(table, pool_block=own.block_size or POOL_BLOCK)
+            heads = _static_heads(table, settings, observed) if table.integer_head else ()
+            planned.append(TablePlan(table, own, dict(heads)))
+    return tuple(planned), tuple(skipped)
+
+
+def _static_heads(
+    table: Table, settings: Settings, observed: ir.Graph | None
+) -> Iterator[tuple[str, str]]:
+    for head in (reader.node for reader in table.tied):
+        x, name = head.inputs[0], head.name or ""
+        if (
+            x is not None
+            and x.graph is observed
+            and x.producer()
+            and settings.nodes[name].is_static
+        ):
+            yield name, x.name or ""

@@ -1,0 +1,170 @@
+"""Turning what each node wants of its tensors into a set of quantizers."""
+
+from collections import defaultdict
+from collections.abc import Hashable, Iterable
+from functools import cached_property
+from typing import TypeVar
+
+import onnx_ir as ir
+
+from quantcli.graph.activations import absorbed_clamp, useful_span
+from quantcli.graph.edit import attribute, sole_consumer
+from quantcli.numerics.arrays import UNBOUNDED, Span
+from quantcli.quantize.plan.plan import ActivationScheme, OperatorPlan, Quantizer
+from quantcli.targets.target import Target
+
+T = TypeVar("T", bound=Hashable)
+_Key = tuple[ir.Value, ActivationScheme]
+
+
+def connected(items: Iterable[T], links: Iterable[Iterable[T]]) -> list[tuple[T, ...]]:
+    """Split `items` into the sets that `links` join, keeping their order."""
+    parent = {item: item for item in items}
+
+    def root(item: T) -> T:
+        while parent[item] != item:
+            parent[item] = item = parent[parent[item]]
+        return item
+
+    for first, *others in map(list, links):
+        for other in others:
+            parent[root(other)] = root(first)
+    sets = defaultdict(list)
+    for item in parent:
+        sets[root(item)].append(item)
+    return [tuple(members) for members in sets.values()]
+
+
+class QuantizerTable:
+    """Collects every `read` and `write`; the queries after that share quantizers where they can."""
+
+    def __init__(self, target: Target, default: ActivationScheme | None) -> None:
+        self._target, self._default = target, default
+        self._reads: dict[tuple[ir.Node, ir.Value], ActivationScheme] = {}
+        self._writes: dict[ir.Node, ir.Value] = {}
+        self._sources: dict[ir.Value, tuple[ActivationScheme, Span]] = {}
+        self._axes: dict[ir.Value, set[int | None]] = defaultdict(set)
+        self._operators: list[ir.Node] = []
+
+    def read(
+        self, node: ir.Node, value: ir.Value, scheme: ActivationScheme, axis: int | None
+    ) -> None:
+        """`node` wants `value` quantized, and has its channels on `axis`."""
+        self._reads[node, value] = scheme
+        self._axes[value].add(axis)
+
+    def write(
+        self, node: ir.Node, value: ir.Value, scheme: ActivationScheme, axis: int | None
+    ) -> None:
+        """`node` produces `value` as integers."""
+        value, clamp = absorbed_clamp(value)
+        self._writes[node] = value
+        self._sources[value] = scheme, clamp
+        self._axes[value].add(axis)
+
+    def add_operators(self, operators: dict[ir.Node, ActivationScheme]) -> None:
+        """Add integer operators, in graph order, after the layers."""
+        for node, scheme in operators.items():
+            if node.outputs[0] in self._sources:
+                continue  # a Relu or Clip that its producer absorbs
+            inputs = self._target.data_inputs(node).values()
+            axis = self._axis_through(node, inputs)
+            for value in inputs:
+                self.read(node, value, scheme, axis)
+            if node.op_type != "MatMul":
+                self.write(node, node.outputs[0], scheme, axis)
+            self._operators.append(node)
+
+    def _axis_through(self, node: ir.Node, inputs: Iterable[ir.Value]) -> int | None:
+        axes = {axis for value in inputs for axis in self._axes[value] or {None}}
+        if not self._target.operators[node.op_type].keeps_channels or len(axes) != 1:
+            return None
+        (axis,) = axes
+        ranks = {None if value.shape is None else len(value.shape) for value in inputs}
+        spatial = node.op_type.endswith("Pool") or node.op_type == "Resize"
+        if (spatial and axis != 1) or (
+            self._target.operators[node.op_type].variadic and len(ranks) != 1
+        ):
+            return None
+        return axis
+
+    @cached_property
+    def _source_schemes(self) -> dict[ir.Value, ActivationScheme]:
+        """A reader's own settings win over the producer's: they are about that reader's input."""
+        schemes = {value: scheme for value, (scheme, _) in self._sources.items()}
+        for (_, value), scheme in self._reads.items():
+            if value in schemes and scheme.bits == schemes[value].bits and scheme != self._default:
+                schemes[value] = scheme
+        return schemes
+
+    def _key(self, value: ir.Value, scheme: ActivationScheme) -> _Key:
+        source = self._source_schemes.get(value)
+        return value, source if source is not None and source.bits == scheme.bits else scheme
+
+    @cached_property
+    def _quantizers(self) -> dict[_Key, Quantizer]:
+        keys = [self._key(value, scheme) for (_, value), scheme in self._reads.items()]
+        quantizers = {}
+        for value, scheme in (*keys, *self._source_schemes.items()):
+            at_source = self._source_schemes.get(value) == scheme
+            axes = self._axes[value]
+            quantizers[value, scheme] = Quantizer(
+                value.name or "",
+                scheme,
+                at_source,
+                axis=next(iter(axes)) if len(axes) == 1 else None,
+                clamp=self._sources[value][1] if at_source else UNBOUNDED,
+                useful=useful_span(value),
+            )
+        return quantizers
+
+    def quantizers(self) -> tuple[Quantizer, ...]:
+        return tuple(self._quantizers.values())
+
+    def input_of(self, node: ir.Node, value: ir.Value) -> Quantizer | None:
+        scheme = self._reads.get((node, value))
+        return None if scheme is None else self._quantizers[self._key(value, scheme)]
+
+    def output_of(self, node: ir.Node) -> Quantizer | None:
+        value = self._writes.get(node)
+        return None if value is None else self._quantizers[value, self._source_schemes[value]]
+
+    def _inputs_of(self, node: ir.Node) -> dict[int, Quantizer]:
+        return {
+            index: self._quantizers[self._key(value, self._reads[node, value])]
+            for index, value in self._target.data_inputs(node).items()
+        }
+
+    def operator_plans(self) -> tuple[OperatorPlan, ...]:
+        plans = []
+        for node in self._operators:
+            output, shape = self.output_of(node), node.outputs[0].shape
+            axis = None if output is None else output.axis
+            joins = False
+            if node.op_type == "Concat" and axis is not None:
+                along = attribute(node, "axis")
+                if shape is not None:
+                    joins = along % len(shape) == axis % len(shape)
+                elif not (joins := along == axis):
+                    axis = None
+            inputs = self._inputs_of(node)
+            plans.append(
+                OperatorPlan(node.name or "", node.op_type, inputs, output, axis is not None, joins)
+            )
+        return tuple(plans)
+
+    def ties(self) -> tuple[tuple[Quantizer, ...], ...]:
+        """Codes pass unchanged through shape operators, and into a Concat that alone reads them."""
+        links = []
+        for node in self._operators:
+            output, inputs = self.output_of(node), self._inputs_of(node)
+            if output is None:
+                continue
+            if self._target.operators[node.op_type].passes_codes:
+                links.append([output, inputs[0]])
+            elif node.op_type == "Concat":
+                alone = [
+                    i for i, value in self._target.data_inputs(node).items() if sole_consumer(value)
+                ]
+                links.append([output, *(inputs[index] for index in alone)])
+        return tuple(connected(self.quantizers(), links))

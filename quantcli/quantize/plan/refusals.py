@@ -1,0 +1,127 @@
+"""What `calibrate` refuses: whole requests, and the nodes that the statistics rule out."""
+
+from collections import Counter
+from collections.abc import Iterable
+from pathlib import Path
+
+import numpy as np
+import onnx_ir as ir
+
+from quantcli.config.quantization import LayerSettings
+from quantcli.config.schema import Config
+from quantcli.evaluate.job import Job
+from quantcli.graph.edit import constant
+from quantcli.graph.layers import kernel_of
+from quantcli.quantize.embedding.record import EmbeddingRecord
+from quantcli.quantize.embedding.writer import is_decoder
+from quantcli.quantize.plan.plan import OperatorPlan, Plan, Quantizer
+from quantcli.quantize.statistics.collect import Collector
+from quantcli.quantize.statistics.requests import Values
+from quantcli.system.errors import ConfigError, DataError, ModelError
+
+_REASONS_SHOWN = 3
+# Masks are filled with the lowest float, or with a round number such as -1e9.
+_MASK_FROM = 1e9
+# An input of a Concat this much narrower than the widest would keep four of its eight bits.
+# In a sum that is harmless, until the narrow input is less than a single step.
+_CRUSHING_RATIOS = {"Concat": 16, "Add": 256}
+# Steps of more than a half would change probabilities by a quarter.
+_WIDEST_LOGITS = 128
+
+
+def check_float(model: ir.Model, path: Path) -> None:
+    """Refuse a quantized model. Compressed tables do not count."""
+    for node in model.graph.all_nodes():
+        integer = kernel_of(node) in ("integer", "weight_only")
+        if (integer or node.op_type in ("QuantizeLinear", "DequantizeLinear")) and not is_decoder(
+            node
+        ):
+            raise ModelError(
+                f"{path} is quantized already: it has {node.op_type} nodes. Start from the float "
+                "model, or look at this one with `quantcli inspect` and `quantcli compare`."
+            )
+
+
+def check_draft(job: Job, plan: Plan, tables: EmbeddingRecord, has_data: bool) -> None:
+    """Refuse what can be told before any statistics are collected."""
+    check_not_empty(plan, tables, job.source.path)
+    _check_settings(job.config, plan, tables)
+    if plan.quantizers and not has_data:
+        raise DataError(
+            "Activations cannot be calibrated without samples. Give --data, or quantize only the "
+            "weights with `bits: {activations: float}` in a config."
+        )
+    for layer in (planned.layer for planned in plan.layers):
+        for value in filter(None, (layer.weight, layer.bias)):
+            if not np.isfinite(np.asarray(constant(value))).all():
+                raise ModelError(
+                    f"Layer {layer.name!r} has NaN or infinity in {value.name!r}. "
+                    "Mend the model, or list the layer under `exclude`."
+                )
+
+
+def check_not_empty(plan: Plan, tables: EmbeddingRecord, path: Path) -> None:
+    """Refuse to write a model in which nothing would change."""
+    if plan.layers or plan.operators or tables.tables:
+        return
+    reasons = [x.reason for x in plan.left_in_float] + [x.reason for x in tables.skipped]
+    raise ModelError(f"{path} has nothing to quantize. {_why(reasons)}")
+
+
+def _why(reasons: Iterable[str]) -> str:
+    common = Counter(reasons).most_common(_REASONS_SHOWN)
+    if not common:
+        return "It has no Conv, Gemm, MatMul or table in float; check that it is the right file."
+    listed = "; ".join(f"{reason} ({count})" for reason, count in common)
+    return f"Its layers would all stay in float: {listed}. Change the config or the export."
+
+
+def _check_settings(config: Config, plan: Plan, tables: EmbeddingRecord) -> None:
+    """Refuse keys that this model gives nothing to act on."""
+    given: list[Config | LayerSettings] = [config, *config.operators.values(), *config.overrides]
+    blocks = any(x.weights.block_size for x in plan.layers) or any(
+        table.block_size for table in tables.tables
+    )
+    if any(settings.block_size for settings in given) and not blocks:
+        raise ConfigError(
+            "block_size has no effect: the model has no table in blocks, and no weight-only "
+            "MatMul or Gemm. Remove it."
+        )
+    if any(settings.codec not in (None, "auto") for settings in given) and not tables.tables:
+        raise ConfigError("codec has no effect: the model has no table to compress. Remove it.")
+
+
+def vetoes(plan: Plan, collector: Collector) -> dict[str, str]:
+    """The nodes that have to stay in float, each with its reason."""
+    found = {x.layer.name: _unfit([x.input, x.output], collector) for x in plan.layers}
+    for operator in plan.operators:
+        quantizers = [*operator.inputs.values(), operator.output]
+        found[operator.name] = _unfit(quantizers, collector) or _crushed(operator, collector)
+    return {name: reason for name, reason in found.items() if reason}
+
+
+def _unfit(quantizers: Iterable[Quantizer | None], collector: Collector) -> str | None:
+    for quantizer in filter(None, quantizers):
+        seen = collector[Values.of(quantizer)]
+        if not seen.finite:
+            return f"{quantizer.tensor} holds NaN or infinity"
+        if not seen.size:
+            return "the calibration data never reaches it"
+        if (
+            seen.low <= -_MASK_FROM
+            and seen.high < -seen.low / 1e6
+            and not quantizer.scheme.threshold
+        ):
+            return f"{quantizer.tensor} holds mask values ({seen.low:.2g})"
+    return None
+
+
+def _crushed(operator: OperatorPlan, collector: Collector) -> str | None:
+    seen = (collector[Values.of(quantizer)] for quantizer in operator.inputs.values())
+    widths = [x.high - x.low for x in seen if x.high > x.low] or [1.0]
+    ratio = max(widths) / min(widths)
+    if ratio > _CRUSHING_RATIOS.get(operator.op_type, ratio):
+        return f"its inputs' ranges differ {ratio:.0f} times, so one scale would crush the least"
+    if operator.op_type == "Softmax" and widths[0] > _WIDEST_LOGITS:
+        return f"its input spans {widths[0]:.3g}, too wide for 8 bits"
+    return None

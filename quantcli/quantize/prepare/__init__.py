@@ -1,0 +1,1 @@
+"""The float rewrites that come before quantization, and their check."""

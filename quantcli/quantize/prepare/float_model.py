@@ -1,0 +1,76 @@
+"""The float model that `calibrate` works on: every rewrite, and then the check."""
+
+from collections.abc import Iterator, Sequence
+
+import onnx_ir as ir
+
+from quantcli.evaluate.job import Job
+from quantcli.evaluate.record import Verdict
+from quantcli.fusion.check import Reference, verified
+from quantcli.fusion.prepare import prepare
+from quantcli.fusion.record import Check
+from quantcli.graph.edit import opset
+from quantcli.graph.opset import raise_opset
+from quantcli.quantize.plan.plan import PER_CHANNEL_OPSET
+from quantcli.quantize.plan.refusals import check_float
+from quantcli.quantize.prepare import float16
+from quantcli.quantize.prepare.batch_norm import lower_batch_norms
+from quantcli.quantize.prepare.standard import to_standard
+from quantcli.quantize.settings import NodeSettings
+from quantcli.runtime.samples import Batch
+from quantcli.runtime.seeding import is_random
+from quantcli.system.progress import step
+from quantcli.targets import target_named
+
+
+class FloatModel:
+    """The job's model, prepared, fused and lowered, and checked on the first of `batches`."""
+
+    def __init__(self, job: Job, batches: Sequence[Batch]) -> None:
+        self._config, self.halves = job.config, float16.Originals()
+        with step("Preparing the model"):
+            prepared = prepare(job.source.model, fold=False)
+            check_float(prepared, job.source.path)
+            prepared = raise_opset(to_standard(prepared), PER_CHANNEL_OPSET)
+        self._reference = Reference(job.source.model, batches[:1], job.runtime) if batches else None
+        self.model, self.fusion = verified(
+            self._reference, prepared, job.config.fusion, self._lower
+        )
+        self._check = self.fusion.check or Check(
+            status="not_run", detail="there are no inputs to run it on"
+        )
+        self._raised = {opset(self.model): self.model}
+
+    def _lower(self, model: ir.Model) -> ir.Model:
+        self.halves = float16.widen(model)
+        conv = NodeSettings.of(self._config, (), ["Conv"])
+        lower_batch_norms(model, conv, target_named(self._config.target))
+        return model
+
+    def at(self, version: int) -> ir.Model:
+        """The model at the opset that a plan turns out to need, checked again."""
+        if (version := max(version, opset(self.model))) not in self._raised:
+            self._raised[version] = raise_opset(self.model, version)
+            if self._reference and self._check.status == "equal":
+                self._check = self._reference.check(self._raised[version])
+        return self._raised[version]
+
+    def verdicts(self) -> Iterator[Verdict]:
+        """A failure, if the model no longer equals the original."""
+        if self._check.status == "different":
+            remedy = "This is a fault of quantcli; please report it."
+            if rule := self._check.rule_at_fault:
+                remedy = f"Set `fusion: {{disable: {rule}}}`, the rule at fault."
+            note = f"before quantizing, {self._check.detail}. {remedy}"
+            yield Verdict(gate="same_outputs", passed=False, note=note)
+
+    def warnings(self) -> Iterator[str]:
+        check = self._check
+        if check.status == "not_run":
+            yield f"The prepared model was not checked against the original: {check.detail}."
+        if check.stepwise:
+            yield f"The model amplifies any rounding, so its drift looks large: {check.detail}."
+        if is_random(self.model):
+            yield "The model draws random numbers; drift is measured with equal seeds."
+        if self.halves:
+            yield "The model keeps its float16 inputs and outputs, but now computes in float32."

@@ -1,0 +1,1 @@
+"""Trying settings and methods on the validation set."""

@@ -1,0 +1,82 @@
+"""Choosing the accuracy methods: each is tried on the model's output, and kept if it helps."""
+
+from collections.abc import Callable
+from functools import cache
+
+from quantcli.config.schema import Config
+from quantcli.quantize.engine import Engine
+from quantcli.quantize.methods import load_methods
+from quantcli.quantize.record import MethodRecord
+from quantcli.quantize.search.validation import Score, Validation
+from quantcli.quantize.solve.solver import Solution
+
+Methods = frozenset[str]
+
+
+def requested(config: Config) -> tuple[Methods, Methods]:
+    """The methods that the user insists on, and those to keep only if they help."""
+    open_ = [name for name, on in config.methods if on is None and config.effort == "balanced"]
+    return frozenset(name for name, on in config.methods if on), frozenset(open_)
+
+
+def choose_methods(
+    engine: Engine, config: Config, validation: Validation | None
+) -> tuple[Methods, tuple[MethodRecord, ...]]:
+    """The best set of methods, which on `validation` is never worse than none."""
+    (forced, optional), every = requested(config), load_methods()
+    scores: dict[Methods, Score] = {}
+
+    @cache
+    def solved(methods: Methods) -> Solution:
+        return engine.solve(engine.plan(engine.settings, methods), methods)
+
+    def applied(methods: Methods) -> Methods:
+        used = (name for layer in solved(methods).layers.values() for name in layer.methods)
+        return frozenset({*used, *filter(engine.excluded, methods)})
+
+    def quality(methods: Methods) -> Score:
+        assert validation is not None
+        if (key := applied(methods)) not in scores:
+            scores[key] = validation.score(engine.emit(solved(methods)))
+        return scores[key]
+
+    tried = [method for name, method in every.items() if validation and name in optional]
+    free = [method.name for method in tried if method.least_gain_db is None]
+    applicable = applied(forced.union(free))
+    chosen, gains = _climb(forced, [name for name in free if name in applicable], quality)
+    chosen = forced | applied(chosen)  # one may have lost another that it builds on
+    for method in tried:
+        name, least = method.name, method.least_gain_db
+        if least is None or not method.is_worth_trying(engine.settings.target, quality(chosen).db):
+            continue
+        if name in applied(chosen | {name}):
+            gains[name] = quality(chosen | {name}).db - quality(chosen).db
+            chosen |= {name} if gains[name] >= least else set()
+    records = [_unchecked(name, applicable) for name in every if name in forced]
+    for name, gain in gains.items():
+        note = "" if name in chosen else "it did not help enough on the samples set aside"
+        records.append(MethodRecord(name=name, kept=name in chosen, gain_db=gain, note=note))
+    return chosen, tuple(records)
+
+
+def _unchecked(name: str, applied: Methods) -> MethodRecord:
+    note = "set in the config, so not checked" if name in applied else "no layer can take it"
+    return MethodRecord(name=name, kept=name in applied, gain_db=None, note=note)
+
+
+def _climb(
+    base: Methods, candidates: list[str], quality: Callable[[Methods], Score]
+) -> tuple[Methods, dict[str, float]]:
+    """Add the methods one by one. One that loses may pay off with the later ones, so it is dropped
+    only if the whole is better without it."""
+    gains, chosen, suspects = {}, base, []
+    for name in candidates:
+        before, after = quality(chosen), quality(chosen | {name})
+        gains[name], chosen = after.db - before.db, chosen | {name}
+        suspects += [name] * after.is_below(before)
+    for name in reversed(suspects):
+        without, whole = quality(chosen - {name}), quality(chosen)
+        gains[name] = whole.db - without.db
+        if whole.is_below(without):
+            chosen -= {name}
+    return (chosen if not candidates or quality(chosen).db >= quality(base).db else base), gains

@@ -1,0 +1,109 @@
+"""The config as each node and each table sees it. It is resolved once, and a search edits it."""
+
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import onnx_ir as ir
+
+from quantcli.config.matching import matches, settings_for
+from quantcli.config.quantization import Bits, Observer
+from quantcli.config.schema import Config
+from quantcli.quantize.embedding.table import Table
+from quantcli.targets import target_named
+from quantcli.targets.target import Target
+
+
+@dataclass(frozen=True)
+class NodeSettings:
+    """With a `float_reason`, the node or table is left alone."""
+
+    weight_bits: int
+    # None leaves activations in float.
+    activation_bits: int | None
+    dynamic: bool
+    activation_dtype: str
+    observer: Observer
+    threshold: float | None
+    per_channel: bool
+    block_size: int | None
+    codec: str
+    # `mode: full`, and whether `quantize_op_types` names this type.
+    full: bool
+    named: bool
+    thorough: bool
+    seed: int
+    float_reason: str | None = None
+    # The reason is quantcli's own, so it is news even for an operator without weights.
+    vetoed: bool = False
+
+    @classmethod
+    def of(cls, config: Config, names: Collection[str] = (), types: Sequence[str] = ()) -> Self:
+        """The settings of something that goes by `names`, and is of these operator types."""
+        own, selected = settings_for(config, names, types), config.quantize_op_types
+        named = not set(types).isdisjoint(selected or ())
+        patterns = (p for p in config.exclude if any(matches(p, name) for name in names))
+        reason = next((f"excluded by {pattern}" for pattern in patterns), None)
+        if not reason and types and selected is not None and not named:
+            reason = f"{types[0]} is not in quantize_op_types"
+            if types[1:]:
+                reason = f"quantize_op_types has neither {types[0]} nor {types[-1]}"
+        return cls(
+            weight_bits=own.bits.weights,
+            activation_bits=None if own.bits.activations == "float" else own.bits.activations,
+            dynamic=own.activation_scales == "dynamic",
+            activation_dtype=own.activation_dtype or target_named(own.target).activation_dtypes[0],
+            observer=own.observer,
+            threshold=own.threshold,
+            per_channel=own.granularity == "channel",
+            block_size=own.block_size,
+            codec=own.codec,
+            full=own.mode == "full",
+            named=named,
+            thorough=own.effort != "fast",
+            seed=own.seed,
+            float_reason=reason,
+        )
+
+    @property
+    def is_static(self) -> bool:
+        return self.activation_bits is not None and not self.dynamic
+
+
+@dataclass(frozen=True, eq=False)
+class Settings:
+    """Nodes and tables by name, and the `default` of what nothing singles out."""
+
+    target: Target
+    default: NodeSettings
+    nodes: Mapping[str, NodeSettings]
+    tables: Mapping[str, NodeSettings]
+
+    def edited(self, edits: Mapping[str, Mapping[str, Any]]) -> Self:
+        """With some fields changed, for the nodes and tables that `edits` names."""
+        nodes, tables = (
+            {name: replace(x, **edits[name]) if name in edits else x for name, x in part.items()}
+            for part in (self.nodes, self.tables)
+        )
+        return replace(self, nodes=nodes, tables=tables)
+
+    def without(self, reasons: Mapping[str, str]) -> Self:
+        return self.edited({k: {"float_reason": why, "vetoed": True} for k, why in reasons.items()})
+
+
+def resolve_settings(
+    config: Config, model: ir.Model, tables: Iterable[Table], spare_heads: bool = True
+) -> Settings:
+    """With `spare_heads`, a table that is also the output layer does not inherit 4 bits."""
+    nodes = {
+        node.name or "": NodeSettings.of(config, [node.name or ""], [node.op_type])
+        for node in model.graph.all_nodes()
+    }
+    spared = config
+    if spare_heads and config.bits.weights == 4:
+        spared = config.model_copy(update={"bits": Bits()})
+    by_table = {
+        table.name: NodeSettings.of(spared if table.tied else config, table.names, table.types)
+        for table in tables
+    }
+    return Settings(target_named(config.target), NodeSettings.of(config), nodes, by_table)

@@ -1,0 +1,1 @@
+"""From a plan and statistics to every number in the quantized model."""

@@ -1,0 +1,90 @@
+"""Running the float model over the data, and feeding what it computes to the statistics."""
+
+import zlib
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar, cast
+
+import numpy as np
+import onnx_ir as ir
+
+from quantcli.quantize.statistics.cache import Cache, model_digest
+from quantcli.quantize.statistics.requests import Position, Request
+from quantcli.runtime.samples import Batch
+from quantcli.runtime.seeding import seeded
+from quantcli.runtime.session import Runtime, Session
+from quantcli.runtime.taps import tapped
+from quantcli.system.progress import track
+from quantcli.system.threads import ahead
+
+S = TypeVar("S")
+
+
+@dataclass(frozen=True)
+class Observing:
+    """The data that statistics come from, and how it is run."""
+
+    batches: Sequence[Batch]
+    runtime: Runtime
+    seed: int = 0
+    cache: Cache | None = None
+
+
+class Collector:
+    """Answers requests for statistics, running the model only for those it has not met before.
+
+    The runtime fuses differently around different outputs, which moves the last bits of every
+    tensor. Always tapping `usual_tensors` makes a statistic independent of what else is asked.
+    """
+
+    def __init__(self, model: ir.Model, observing: Observing, usual_tensors: Iterable[str]) -> None:
+        self._model, self._usual_tensors = model, tuple(usual_tensors)
+        self._batches, self._runtime = observing.batches, observing.runtime
+        self._seed, self._cache = observing.seed, observing.cache
+        self._known: dict[str, Any] = {}
+        self._scope = ""
+        if self._cache is not None:
+            self._scope = repr((model_digest(model), self._usual_tensors, self._seed))
+        self.has_data = len(self._batches) > 0
+        self.is_cached = self._cache is not None
+
+    def __getitem__(self, request: Request[S]) -> S:
+        return cast(S, self._known[request.key])
+
+    def gather(self, requests: Iterable[Request[Any]]) -> None:
+        """Make every request answerable, in at most one pass over the data."""
+        missing = {request.key: request for request in requests if request.key not in self._known}
+        if self._cache is not None:
+            for key, request in list(missing.items()):
+                if (cached := self._cache.read(self._scope, key, request.statistic)) is not None:
+                    self._known[key] = cached
+                    del missing[key]
+        if not missing or not self.has_data:
+            return
+        found = self._observe(list(missing.values()))
+        self._known |= found
+        if self._cache is not None:
+            for key, statistic in found.items():
+                self._cache.write(self._scope, key, statistic)
+
+    def _observe(self, requests: list[Request[Any]]) -> dict[str, Any]:
+        found = {request.key: request.statistic() for request in requests}
+        by_tensor = defaultdict(list)
+        for request in requests:
+            rng = np.random.default_rng([self._seed, zlib.crc32(request.key.encode())])
+            by_tensor[request.tensor].append((request, found[request.key], rng))
+        model, outputs = tapped(self._model, dict.fromkeys((*self._usual_tensors, *by_tensor)))
+        session = Session(seeded(model), self._runtime)
+        names = [outputs[tensor] for tensor in by_tensor]
+        running = (
+            session.run(batch, names) for batch in track(self._batches, "Observing activations")
+        )
+        for index, results in enumerate(running if self._runtime.cores == 1 else ahead(running)):
+            with np.errstate(invalid="ignore", over="ignore"):  # histograms note what is not finite
+                for tensor, wanted in by_tensor.items():
+                    result = results.pop(outputs[tensor])
+                    for x in result if isinstance(result, list) else [result]:
+                        for request, statistic, rng in wanted:
+                            request.add(statistic, x, Position(index, len(self._batches), rng))
+        return found

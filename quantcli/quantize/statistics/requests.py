@@ -1,0 +1,147 @@
+"""The statistics that a method can ask for, and how each is accumulated."""
+
+from dataclasses import dataclass
+from typing import ClassVar, Protocol, TypeVar
+
+import numpy as np
+import onnx_ir as ir
+
+from quantcli.graph.layers.patches import Window, sample_rows
+from quantcli.graph.storage import ScratchFile, StoredTensor
+from quantcli.numerics.arrays import UNBOUNDED, Array, Span
+from quantcli.numerics.statistics import ChannelStatistics, Histogram, Statistic
+from quantcli.quantize.plan.plan import LayerPlan, Quantizer
+from quantcli.quantize.transforms.transform import Transform
+
+S = TypeVar("S")
+_CHANNEL_VALUES = 128
+# A layer gets this many rows for each input that an output sums over, within limits. Where rows are
+# narrow, it gets more for little cost.
+_ROWS_PER_K, _FEWEST_ROWS, _MOST_ROWS = 4, 256, 4096
+_CHEAP_ROWS, _CHEAP_VALUES = 2048, 1 << 20
+_BUFFERED_BYTES = 1 << 18
+
+
+@dataclass(frozen=True)
+class Position:
+    """Which batch of a pass a tensor comes from, and the request's own random numbers."""
+
+    index: int
+    batches: int
+    rng: np.random.Generator
+
+    def quota(self, limit: int, taken: int) -> int:
+        """How many more to take now, so that `limit` are spread evenly over the pass."""
+        return limit * (self.index + 1) // self.batches - taken
+
+
+class Request(Protocol[S]):
+    """Requests with equal keys are answered by the same statistic."""
+
+    @property
+    def statistic(self) -> type[S]: ...
+
+    @property
+    def tensor(self) -> str: ...
+
+    @property
+    def key(self) -> str: ...
+
+    def add(self, statistic: S, x: Array, position: Position) -> None: ...
+
+
+@dataclass(frozen=True)
+class Values:
+    """The histogram of what a quantizer quantizes."""
+
+    statistic: ClassVar = Histogram
+    tensor: str
+    useful: Span = UNBOUNDED
+    transform: Transform | None = None
+
+    @classmethod
+    def of(cls, quantizer: Quantizer, transform: Transform | None = None) -> "Values":
+        return cls(quantizer.tensor, quantizer.useful, transform)
+
+    @property
+    def key(self) -> str:
+        return repr(("values", self.tensor, self.useful, self.transform and self.transform.key))
+
+    def add(self, statistic: Histogram, x: Array, position: Position) -> None:
+        if self.transform is None:
+            statistic.add(x, self.useful)
+        else:
+            statistic.add(self.transform.apply(x.clip(*self.useful)))
+
+
+@dataclass(frozen=True)
+class Channels:
+    """Each channel's extremes and moments."""
+
+    statistic: ClassVar = ChannelStatistics
+    tensor: str
+    axis: int
+
+    @property
+    def key(self) -> str:
+        return repr(("channels", self.tensor, self.axis))
+
+    def add(self, statistic: ChannelStatistics, x: Array, position: Position) -> None:
+        keep = position.quota(_CHANNEL_VALUES, len(statistic.sample))
+        statistic.add(x, self.axis, keep, position.rng)
+
+
+class RowSample(Statistic):
+    """Rows on disk. A layer's Hessian is formed from them when its turn comes."""
+
+    def __init__(self) -> None:
+        self._file = ScratchFile()
+        self._pending = bytearray()
+        self.count = self.width = 0
+
+    def extend(self, rows: Array) -> None:
+        self._pending += np.ascontiguousarray(rows, np.float32).reshape(-1).view(np.uint8).data
+        self.count, self.width = self.count + len(rows), rows.shape[1]
+        if len(self._pending) >= _BUFFERED_BYTES:
+            self._flush()
+
+    def arrays(self) -> dict[str, Array]:
+        return {"rows": self.read()}
+
+    def restore(self, arrays: dict[str, Array]) -> None:
+        self.extend(arrays["rows"])
+
+    def _flush(self) -> None:
+        with self._file.open() as file:
+            file.write(self._pending)
+        self._pending = bytearray()
+
+    def read(self) -> Array:
+        self._flush()
+        shape = self.count, self.width
+        return StoredTensor(self._file.path, 0, ir.DataType.FLOAT, shape).numpy()
+
+
+@dataclass(frozen=True)
+class Rows:
+    """At most `limit` of the rows that a layer multiplies, spread evenly over the data."""
+
+    statistic: ClassVar = RowSample
+    tensor: str
+    window: Window | None
+    limit: int
+
+    @classmethod
+    def of(cls, planned: LayerPlan) -> "Rows":
+        layer, depth = planned.layer, planned.layer.depth
+        cheap = min(_CHEAP_ROWS, _CHEAP_VALUES // (depth * layer.groups))
+        limit = min(max(_ROWS_PER_K * depth, cheap, _FEWEST_ROWS), _MOST_ROWS)
+        return cls(layer.input.name or "", layer.window, limit)
+
+    @property
+    def key(self) -> str:
+        return repr(("rows", self.tensor, self.window, self.limit))
+
+    def add(self, statistic: RowSample, x: Array, position: Position) -> None:
+        if x.size and (quota := position.quota(self.limit, statistic.count)) > 0:
+            statistic.extend(sample_rows(x, self.window, quota, position.rng))

@@ -1,0 +1,1 @@
+"""Scaling and shifting channels around a quantizer: what the methods that do so share."""

@@ -1,0 +1,29 @@
+"""The targets, methods and tasks, by the names that a config uses.
+
+An entry is imported when it is first needed, so that checking a config loads no runtime.
+"""
+
+from pkgutil import resolve_name
+from typing import Any
+
+TARGETS = {
+    "ort-cpu": "targets.onnxruntime:ANY_CPU",
+    "ort-vnni": "targets.onnxruntime:VNNI",
+    "symmetric": "targets.symmetric:SYMMETRIC",
+}
+# In the order in which they are tried; each builds on those before it.
+METHODS = {
+    "equalisation": "quantize.methods.smoothquant:Equalisation",
+    "outliers": "quantize.methods.outliers:Outliers",
+    "rounding": "quantize.methods.gptq:Gptq",
+    "bias_correction": "quantize.methods.bias_correction:BiasCorrection",
+    "float_stem": "quantize.methods.float_stem:FloatStem",
+}
+# The first that recognises a model is taken.
+TASKS = {
+    "none": "evaluate.tasks.task:Task",
+}
+
+
+def load(entry: str) -> Any:
+    return resolve_name(f"quantcli.{entry}")

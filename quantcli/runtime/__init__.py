@@ -1,0 +1,1 @@
+"""Running models: sessions, taps, seeding and made-up inputs."""

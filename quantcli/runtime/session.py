@@ -1,0 +1,158 @@
+"""Running a model in onnxruntime."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import onnx_ir as ir
+import onnxruntime as ort
+
+from quantcli.graph import storage
+from quantcli.graph.load import Source, damaged, read
+from quantcli.numerics.arrays import Array
+from quantcli.runtime.samples import Batch, InputSpec
+from quantcli.system.errors import ConfigError, ModelError, QuantcliError
+from quantcli.system.threads import cores
+
+_FATAL_ONLY = 4
+# Packing weights for speed makes a private copy of them, which a large model cannot afford.
+_UNPACKED_FROM_BYTES = 1 << 30
+_HUGE_TENSOR_BYTES = 256 << 20
+_SIZE = 32
+
+
+@dataclass(frozen=True)
+class Runtime:
+    """Where models run. Zero threads means one for each core."""
+
+    threads: int = 0
+    provider: str = "CPUExecutionProvider"
+
+    @property
+    def cores(self) -> int:
+        """How many threads quantcli's own work may use."""
+        return self.threads or cores()
+
+
+def provider_named(name: str) -> str:
+    """The runtime's name for `name`; on its own it would fall back to the CPU."""
+    # Azure's provider calls remote endpoints and runs no operator itself.
+    usable = [p for p in ort.get_available_providers() if p != "AzureExecutionProvider"]
+    for provider in usable:
+        if name.lower() in (provider.lower(), provider.lower().removesuffix("executionprovider")):
+            return str(provider)
+    raise ConfigError(
+        f"The provider {name!r} is not in this onnxruntime, which has {', '.join(usable)}. "
+        "Choose one of those, or install the build of onnxruntime that has it."
+    )
+
+
+def _options(runtime: Runtime, optimize: bool, entries: Mapping[str, str]) -> ort.SessionOptions:
+    options = ort.SessionOptions()
+    options.log_severity_level, options.intra_op_num_threads = _FATAL_ONLY, runtime.threads
+    if not optimize:
+        options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+    # Idle workers would otherwise spin on the cores that numpy needs between runs.
+    for key, value in {"force_spinning_stop": "1", **entries}.items():
+        options.add_session_config_entry(f"session.{key}", value)
+    return options
+
+
+class Session:
+    """A loaded model whose failures are `ModelError`s.
+
+    It is read from `path` if that is given, and leaves its optimized graph at `optimized`.
+    """
+
+    def __init__(
+        self,
+        model: ir.Model,
+        runtime: Runtime,
+        optimize: bool = True,
+        packed: bool | None = None,
+        path: Path | None = None,
+        optimized: Path | None = None,
+    ) -> None:
+        content = path or storage.to_proto(model).SerializeToString()
+        self._tensors = [tensor for _, tensor in storage.initializers(model)]  # keeps their files
+        sizes = [tensor.nbytes for tensor in self._tensors]
+        packed = sum(sizes) < _UNPACKED_FROM_BYTES if packed is None else packed
+        entries = {"disable_prepacking": str(int(not packed))}
+        if path is None:
+            entries["model_external_initializers_file_folder_path"] = str(storage.root())
+        # With a side file the graph stays small, but the runtime copies each tensor whole to write
+        # it. Without one it keeps references to external data, which suits a huge table.
+        if optimized and max(sizes, default=0) < _HUGE_TENSOR_BYTES:
+            entries["optimized_model_external_initializers_file_name"] = f"{optimized.name}.data"
+        options = _options(runtime, optimize, entries)
+        options.optimized_model_filepath = str(optimized or "")
+        try:
+            self._session = ort.InferenceSession(
+                content, options, providers=[runtime.provider], enable_fallback=0
+            )
+        except Exception as error:  # the runtime's errors share no base class
+            raise ModelError(f"onnxruntime cannot load the model: {_brief(error)}") from error
+        if runtime.provider not in self._session.get_providers():
+            raise QuantcliError(
+                f"onnxruntime could not start {runtime.provider}. Check its drivers and libraries, "
+                "or choose another --provider."
+            )
+        self.output_names: list[str] = [output.name for output in self._session.get_outputs()]
+
+    def run(self, batch: Batch, outputs: Sequence[str] | None = None) -> dict[str, Array]:
+        names = list(self.output_names if outputs is None else outputs)
+        try:
+            return dict(zip(names, self._session.run(names, dict(batch.feeds)), strict=True))
+        except Exception as error:
+            raise ModelError(
+                f"The model fails on {batch.source}: {_brief(error)}. "
+                "Check that the data suits the model."
+            ) from error
+
+
+def load(path: Path) -> Source:
+    """Read a model file. One that onnx's checker objects to is taken if the runtime takes it."""
+    source = read(path)
+    if source.objection:
+        try:
+            Session(source.model, Runtime(threads=1), optimize=False)
+        except ModelError as error:
+            raise damaged(path, source.objection) from error
+    return source
+
+
+def input_specs(model: ir.Model) -> list[InputSpec]:
+    """The inputs that a caller must, or may, feed."""
+    specs = []
+    for value in model.graph.inputs:
+        if not isinstance(value.type, ir.TensorType):
+            raise ModelError(f"Input {value.name!r} is not a tensor; quantcli feeds only tensors.")
+        shape = None if value.shape is None else tuple(map(_dimension, value.shape))
+        specs.append(
+            InputSpec(value.name or "", value.type.dtype.numpy(), shape, value.is_initializer())
+        )
+    return specs
+
+
+def _dimension(dim: int | ir.SymbolicDim) -> int | str | None:
+    if isinstance(dim, int):
+        return dim if dim >= 0 else None
+    return dim.value
+
+
+def _brief(error: Exception) -> str:
+    return " ".join(str(error).split())[:500].rstrip(".")
+
+
+def saturates(runtime: Runtime) -> bool:
+    """Multiply the largest codes, and see whether the sum is right."""
+    x, y = ir.val("x", ir.DataType.UINT8, (_SIZE, _SIZE)), ir.val("y", ir.DataType.INT32)
+    weight = ir.val("w", const_value=ir.tensor(np.full((_SIZE, _SIZE), 127, np.int8)))
+    node = ir.node("MatMulInteger", [x, weight], outputs=[y])
+    graph = ir.Graph(
+        [x], [y], nodes=[node], initializers=[weight], opset_imports={"": 13}, name="probe"
+    )
+    batch = Batch({"x": np.full((_SIZE, _SIZE), 255, np.uint8)}, _SIZE, "a probe")
+    found = Session(ir.Model(graph, ir_version=8), runtime).run(batch)["y"]
+    return bool((found != 255 * 127 * _SIZE).any())

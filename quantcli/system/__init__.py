@@ -1,0 +1,1 @@
+"""Errors, files, threads and progress: what any program needs."""

@@ -1,0 +1,122 @@
+"""Files: reading text, writing so that a name never holds a part, and hashing what is kept."""
+
+import hashlib
+import json
+import os
+import secrets
+import tempfile
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from functools import cache
+from pathlib import Path
+from typing import BinaryIO
+
+from quantcli.system.errors import InputError, QuantcliError
+
+TEMPORARY_PREFIX = ".quantcli-"
+
+
+def check_writable(path: Path, inputs: Iterable[Path] = ()) -> None:
+    """Refuse an output that is one of `inputs` or cannot be written. Creates nothing."""
+    try:
+        if path.is_dir():
+            raise InputError(f"{path} is a folder. Give the name of a file to write.")
+        if any(same_file(path, other) for other in inputs):
+            raise InputError(f"{path} is an input. Choose another name for the output.")
+        if path.exists() and not path.is_file():
+            raise InputError(f"{path} is not a regular file. Choose another name for the output.")
+        # Permission bits miss read-only mounts and access lists; only trying tells.
+        tempfile.TemporaryFile(dir=nearest_existing(path.parent)).close()
+    except OSError as error:
+        raise InputError(
+            f"Cannot write {path}: {error.strerror}. Choose another place for the output."
+        ) from error
+
+
+def same_file(first: Path, second: Path) -> bool:
+    """Whether two names lead to one file, through symbolic or hard links too."""
+    try:
+        return first.samefile(second)
+    except OSError:
+        return os.path.realpath(first) == os.path.realpath(second)
+
+
+def nearest_existing(folder: Path) -> Path:
+    """`folder`, or the closest of its parents that exists."""
+    folder = folder.absolute()
+    return next(path for path in (folder, *folder.parents) if os.path.lexists(path))
+
+
+@contextmanager
+def writing(what: Path | str) -> Iterator[None]:
+    """Turn a failure of the disk inside the block into a message that names `what`."""
+    try:
+        yield
+    except OSError as error:
+        raise QuantcliError(
+            f"Cannot write {what}: {error.strerror or error}. "
+            "Check the free space and the permissions there."
+        ) from error
+
+
+@contextmanager
+def durable(path: Path) -> Iterator[BinaryIO]:
+    """Create `path`; at the end of the block its content has reached the disk."""
+    with path.open("xb") as file:
+        yield file
+        file.flush()
+        os.fsync(file.fileno())
+
+
+@contextmanager
+def open_atomic(path: Path) -> Iterator[BinaryIO]:
+    """A file that takes the name `path` when the block ends without an error."""
+    partial = path.parent / f"{TEMPORARY_PREFIX}{secrets.token_hex(8)}"
+    with writing(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            with durable(partial) as file:
+                yield file
+            partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)
+
+
+def write_atomic(path: Path, content: str | bytes) -> None:
+    """Replace `path` with `content`, text as UTF-8, making the folder if need be."""
+    with open_atomic(path) as file:
+        file.write(content.encode(errors="replace") if isinstance(content, str) else content)
+
+
+def file_hash(path: Path) -> str:
+    """SHA-256 of the content."""
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+@cache
+def code_hash() -> str:
+    """Of quantcli's own files, since all installs from git share one version number."""
+    package = Path(__file__).parents[1]
+    code = sorted(p for p in package.rglob("*.*") if p.is_file() and "__pycache__" not in p.parts)
+    return hashlib.sha256("".join(map(file_hash, code)).encode()).hexdigest()
+
+
+def read_text(path: Path, limit: int, error_type: type[InputError]) -> str:
+    """The text of a UTF-8, UTF-16 or UTF-32 file of at most `limit` bytes, lines ending in LF."""
+    try:
+        with path.open("rb") as file:
+            content = file.read(limit + 1)
+    except OSError as error:
+        raise error_type(f"Cannot read {path}: {error.strerror}. Check the path.") from error
+    if len(content) > limit:
+        raise error_type(
+            f"{path} is over the limit of {limit >> 20} MiB for such a file. "
+            "Check that it is the right one, or shorten it."
+        )
+    try:
+        text = content.decode(json.detect_encoding(content))
+    except UnicodeDecodeError as error:
+        line = content.count(b"\n", 0, error.start) + 1
+        raise error_type(f"{path}:{line}: this is not UTF-8 text. Save it as UTF-8.") from error
+    return text.replace("\r\n", "\n").replace("\r", "\n")

@@ -1,0 +1,148 @@
+"""onnxruntime's CPU provider.
+
+Its optimizer is steered with barriers: a Sum of one input, which it cannot see through.
+"""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+import numpy as np
+import onnx_ir as ir
+
+from quantcli.graph import edit
+from quantcli.graph.activations import absorbed_clamp
+from quantcli.graph.layers import Layer
+from quantcli.numerics.arithmetic import IntType, QParams
+from quantcli.targets.target import Bias, Target, Traits
+
+OPERATORS = {
+    **dict.fromkeys(("Add", "Concat"), Traits(smart=True, keeps_channels=True, variadic=True)),
+    **dict.fromkeys(
+        ("AveragePool", "GlobalAveragePool", "LeakyRelu"), Traits(smart=True, keeps_channels=True)
+    ),
+    **dict.fromkeys(
+        ("MaxPool", "Resize"), Traits(smart=True, keeps_channels=True, passes_codes=True)
+    ),
+    **dict.fromkeys(("Mul", "MatMul"), Traits(variadic=True)),
+    **dict.fromkeys(("Sigmoid", "Softmax", "Relu", "Clip"), Traits()),
+    **dict.fromkeys(
+        ("Reshape", "Transpose", "Flatten", "Squeeze", "Unsqueeze"), Traits(passes_codes=True)
+    ),
+}
+# The runtime moves a DequantizeLinear down through these.
+_TRANSPARENT = ("MaxPool", "Reshape", "Transpose", "Squeeze", "Unsqueeze", "Slice", "Identity")
+
+_Layers = Mapping[str, bool | None]
+
+
+def _bias(layer: Layer, model: ir.Model) -> Bias:
+    """A MatMul is faster with a float bias. But on a matrix or a fixed shape, the runtime makes a
+    float Gemm of it and any float Add, unless an integer bias stands between them."""
+    if layer.op_type != "MatMul":
+        return "int32"
+    free = any(map(_has_free_size, model.graph.inputs)) and _has_free_size(layer.input)
+    return "float" if free and len(layer.input.shape or ()) > 2 else "int32_before_add"
+
+
+def _has_free_size(value: ir.Value) -> bool:
+    return not all(isinstance(dim, int) and dim >= 0 for dim in value.shape or ())
+
+
+def add_barriers(editor: edit.Editor, layers: _Layers) -> None:
+    """Make the runtime fuse what the plan means it to, and nothing else."""
+    for node in list(editor.model.graph.all_nodes()):
+        if node.name not in layers and edit.is_op(node, "Conv", "ConvTranspose", "Gemm"):
+            _keep_in_float(editor, node)
+        elif (gives_codes := layers.get(node.name or "")) is not None:
+            _keep_on_integers(editor, node, gives_codes)
+        elif (found := _qparams_of(node)) and found.type.bits == 4:
+            _isolate(editor, node)
+
+
+def _unshare_signed_codes(editor: edit.Editor, _: _Layers) -> None:
+    for node in list(editor.model.graph.all_nodes()):
+        if (found := _qparams_of(node)) and found.type == IntType(8, True):
+            _unshare(editor, node)
+
+
+def _shield(editor: edit.Editor, node: ir.Node) -> None:
+    barrier = editor.before(node, "Sum", node.inputs[:1], f"{node.name}_barrier")
+    node.replace_input_with(0, barrier)
+
+
+def _qparams_of(quantizer: ir.Node | None) -> QParams | None:
+    if quantizer is None or not edit.is_op(quantizer, "QuantizeLinear"):
+        return None
+    scale, zero_point = (edit.constant(edit.operand(quantizer, index)) for index in (1, 2))
+    dtype = quantizer.inputs[-1].dtype if quantizer.inputs[-1] else None
+    if scale is None or zero_point is None or dtype is None:
+        return None
+    type_ = IntType(dtype.bitwidth, dtype.is_signed())
+    return QParams(float(scale), int(zero_point.astype(np.int32)), type_)
+
+
+def _keep_in_float(editor: edit.Editor, layer: ir.Node) -> None:
+    """The runtime would itself quantize a float layer that reads a DequantizeLinear."""
+    source = layer.inputs[0]
+    while source is not None and (producer := source.producer()) is not None:
+        if edit.is_op(producer, "DequantizeLinear"):
+            _shield(editor, layer)
+        source = producer.inputs[0] if edit.is_op(producer, *_TRANSPARENT) else None
+
+
+def _keep_on_integers(editor: edit.Editor, layer: ir.Node, gives_codes: bool) -> None:
+    """A Relu or Clip that no quantizer can stand in for would make its layer run in float."""
+    clamp = edit.sole_consumer(layer.outputs[0])
+    if clamp is None or not edit.is_op(clamp, "Relu", "Clip"):
+        return
+    result, (low, high) = absorbed_clamp(layer.outputs[0])
+    reader = edit.sole_consumer(result)
+    qparams = _qparams_of(reader)
+    if qparams is not None and low <= qparams.low and qparams.high <= high:
+        return
+    if not gives_codes or reader is None:
+        _shield(editor, clamp)
+        return
+    # Rounding to the same grid before the clamp as after it changes nothing.
+    stem, parameters = f"{layer.name}_unclamped", reader.inputs[1:]
+    codes = editor.before(clamp, "QuantizeLinear", [layer.outputs[0], *parameters], stem)
+    clamp.replace_input_with(
+        0, editor.before(clamp, "DequantizeLinear", [codes, *parameters], stem)
+    )
+
+
+def _isolate(editor: edit.Editor, quantizer: ir.Node) -> None:
+    """The runtime would hand 4-bit codes to its 8-bit kernels, and then refuse its own graph."""
+    _shield(editor, quantizer)
+    for dequantizer in quantizer.outputs[0].consumers():
+        value = dequantizer.outputs[0]
+        barrier = editor.node("Sum", [None], f"{dequantizer.name}_barrier")
+        dequantizer.append(barrier)
+        editor.take_over(value, barrier.outputs[0])
+        barrier.replace_input_with(0, value)
+
+
+def _unshare(editor: edit.Editor, quantizer: ir.Node) -> None:
+    """int8 codes with several readers would make all their neighbours run in float."""
+    readers, qparams, stem = quantizer.outputs[0].consumers(), quantizer.inputs[1:], quantizer.name
+    if len(readers) < 2:
+        return
+    nodes = [editor.node("DequantizeLinear", [quantizer.outputs[0], *qparams], f"{stem}_shared")]
+    value = nodes[0].outputs[0]
+    for reader in readers:
+        # In a chain, because the runtime would merge equal nodes that read the same value.
+        nodes.append(editor.node("Sum", [value], f"{stem}_barrier"))
+        value = nodes[-1].outputs[0]
+        own = editor.before(reader, "QuantizeLinear", [value, *qparams], f"{stem}_own")
+        reader.replace_input_with(0, own)
+    quantizer.append(nodes)
+
+
+VNNI = Target(
+    layers={"Conv": "always", "Gemm": "for_operators", "MatMul": "never"},
+    operators=OPERATORS,
+    bias=_bias,
+    final_passes=(add_barriers, _unshare_signed_codes),
+)
+# Without VNNI, x86 kernels add adjacent uint8 x int8 products in int16, which holds 255 x 128.
+ANY_CPU = replace(VNNI, pair_bound=128)

@@ -1,0 +1,51 @@
+"""What every method in the registry has to do, on a model that gives each something to work on."""
+
+import numpy as np
+import pytest
+
+from quantcli.registry import METHODS
+from tests.nets import Net
+from tests.quantize.runs import calibrated
+
+
+@pytest.fixture(scope="module")
+def source(tmp_path_factory):
+    net, gains = Net("methods"), np.geomspace(1, 4, 128)
+    gains[:3] = 300
+    x = net.op("Relu", net.conv(net.op("Relu", net.conv(net.image(), 4, 4)), 4, 128))
+    x = net.op("Transpose", net.op("Reshape", x, net.const([0, 128, 64])), perm=[0, 2, 1])
+    x = net.op("LayerNormalization", x, net.const(gains), net.random(128))
+    weight = net.rng.normal(0, 0.1, (128, 128)) / np.sqrt(gains)[:, None]
+    net.output(net.dense(net.op("Relu", net.op("MatMul", x, net.const(weight))), 128, 16))
+    return net.save(tmp_path_factory.mktemp("methods"))
+
+
+def up_to(name, included):
+    """Each method may build on those before it."""
+    count = list(METHODS).index(name) + included
+    return {each: index < count for index, each in enumerate(METHODS)}
+
+
+@pytest.mark.parametrize("name", METHODS)
+def test_it_changes_the_model_does_no_harm_and_is_reported(source, tmp_path, name):
+    without = calibrated(source, tmp_path, "without", methods=up_to(name, False))
+    run = calibrated(source, tmp_path, methods=up_to(name, True))
+    assert run.output.read_bytes() != without.output.read_bytes()
+    assert run.sqnr_db > without.sqnr_db - 0.5
+    assert run.methods[name].kept and name not in without.methods
+
+
+@pytest.mark.parametrize("name", METHODS)
+def test_its_statistics_survive_the_cache(source, tmp_path, name):
+    settings = {"methods": up_to(name, True), "cache": tmp_path / "cache"}
+    first, again = (calibrated(source, tmp_path, stem, **settings) for stem in "ab")
+    assert again.report.calibration.cache.collected == 0
+    assert again.output.read_bytes() == first.output.read_bytes()
+
+
+@pytest.mark.parametrize("name", METHODS)
+@pytest.mark.parametrize("settings", [{"activation_scales": "dynamic"}, {"bits": 16}], ids=str)
+def test_it_copes_alone_and_with_other_schemes(source, tmp_path, name, settings):
+    plain = calibrated(source, tmp_path, "plain", effort="fast", **settings)
+    run = calibrated(source, tmp_path, effort="fast", methods={name: True}, **settings)
+    assert run.sqnr_db > plain.sqnr_db - 1

@@ -1,0 +1,21 @@
+"""Drift between two lists of outputs, with no model behind them."""
+
+from types import SimpleNamespace
+
+from quantcli.evaluate.compare import compare
+from quantcli.runtime.samples import Batch
+
+
+def drift_of(wanted, actual, labels=None, size=None, **options):
+    """Each side is a list with an array, or a mapping of arrays, for each batch."""
+    wanted, actual = ([x if isinstance(x, dict) else {"y": x} for x in s] for s in (wanted, actual))
+    batches = [
+        Batch({}, size or len(next(iter(want.values()))), f"batch {i}", labels and labels[i])
+        for i, want in enumerate(wanted)
+    ]
+    results = iter(actual)
+    return compare(wanted, SimpleNamespace(run=lambda _: next(results)), batches, **options)
+
+
+def output_of(wanted, actual, **options):
+    return drift_of(wanted, actual, **options).outputs[0]

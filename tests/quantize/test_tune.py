@@ -1,0 +1,93 @@
+import numpy as np
+import pytest
+
+import quantcli
+from quantcli.quantize.search.tune import Search
+from tests.nets import Net
+from tests.quantize.runs import calibrated
+
+TUNE = {"enabled": True}
+METRIC = """
+import numpy as np
+
+def error(reference, candidate):
+    return float(np.mean([np.abs(reference[x] - candidate[x]).mean() for x in reference]))
+"""
+
+
+@pytest.fixture(scope="module")
+def source(tmp_path_factory):
+    """Four layers, of which the third reads a small signal beside a large one that it cancels."""
+    net = Net("tune")
+    x = net.op("Tanh", net.dense(net.input("x", ["batch", 16, 32]), 32, 32))
+    x = net.op("Tanh", net.dense(x, 32, 32))
+    x = net.op("Add", x, net.op("Mul", net.input("hum", ["batch", 16, 1]), net.const(10.0)))
+    weight = net.rng.normal(0, 0.2, (32, 32))
+    x = net.op("MatMul", x, net.const(weight - weight.mean(0)), out="fragile[0]")
+    net.output(net.dense(net.op("Tanh", x), 32, 8))
+    return net.save(tmp_path_factory.mktemp("tune"))
+
+
+@pytest.mark.parametrize("effort", ["fast", "balanced"])
+def test_the_one_fragile_layer_is_raised_and_the_config_reproduces_it(source, tmp_path, effort):
+    gates = {"min_sqnr_db": 28}
+    assert not calibrated(source, tmp_path, gates=gates, effort=effort).report.passed
+    run = calibrated(source, tmp_path, gates=gates, effort=effort, tune=TUNE)
+    tune = run.report.calibration.tune
+    assert run.report.passed
+    assert run.sqnr_db > 28
+    assert (
+        [x.name for x in tune.ranking if x.raised_to] == [tune.ranking[0].name] == ["/fragile[0]"]
+    )
+    again = calibrated(source, tmp_path, "again", config=tune.config_file)
+    assert again.report.calibration.tune is None
+    assert again.output.read_bytes() == run.output.read_bytes()
+
+
+def test_a_gate_that_holds_needs_no_search(source, tmp_path):
+    run = calibrated(source, tmp_path, gates={"min_sqnr_db": 3}, tune=TUNE)
+    assert (run.report.calibration.tune.trials, run.report.kernels.integer_share) == (1, 1)
+
+
+def test_gates_that_cannot_hold_fail_with_the_closest_result(source, tmp_path):
+    (tmp_path / "out.tuned.yaml").write_text("an earlier model's")
+    run = calibrated(source, tmp_path, gates={"min_sqnr_db": 300}, tune=TUNE)
+    assert (tmp_path / "out.tuned.yaml").read_text() == "an earlier model's"
+    assert not (run.report.passed or run.report.calibration.tune.met or run.output.exists())
+    assert run.report.gates[0].value > 60
+
+
+def test_the_time_limit_ends_the_search(source, tmp_path):
+    tune = TUNE | {"time_limit": 1e-6}
+    run = calibrated(source, tmp_path, gates={"min_sqnr_db": 28}, tune=tune)
+    assert run.report.calibration.tune.timed_out
+    assert run.report.calibration.tune.trials == 2
+
+
+def test_it_aims_at_the_users_metric(source, tmp_path):
+    (tmp_path / "metric.py").write_text(METRIC)
+    gates = {"metrics": [{"function": f"{tmp_path}/metric.py:error", "max": 0.015}]}
+    run = calibrated(source, tmp_path, gates=gates, tune=TUNE)
+    assert run.report.passed
+    assert run.report.calibration.tune.ranking[0].raised_to
+
+
+def test_a_table_is_left_in_float_when_it_alone_fails_the_gate(tmp_path):
+    net = Net("table")
+    rows = net.op("Gather", net.const(net.rng.normal(size=(200, 32)), "table"), net.tokens(200))
+    net.output(net.dense(rows, 32, 8))
+    run = calibrated(net, tmp_path, gates={"min_sqnr_db": 60}, tune=TUNE)
+    assert run.report.passed
+    assert run.constants["table"].dtype == np.float32
+    assert {x.name: x.raised_to for x in run.report.calibration.tune.ranking}["table"] == "float"
+
+
+def test_a_gate_that_the_data_cannot_judge_is_refused(source, tmp_path):
+    with pytest.raises(quantcli.DataError, match="no labels"):
+        calibrated(source, tmp_path, gates={"max_accuracy_drop": 0.01}, tune=TUNE, effort="fast")
+
+
+def test_an_answer_that_other_samples_do_not_confirm_is_not_met(source, tmp_path, monkeypatch):
+    monkeypatch.setattr(Search, "_is_confirmed", lambda *_: False)
+    run = calibrated(source, tmp_path, gates={"min_sqnr_db": 28}, tune=TUNE, effort="fast")
+    assert not run.report.calibration.tune.met

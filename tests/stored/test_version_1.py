@@ -1,0 +1,60 @@
+"""The files in v1/ were written for, or by, quantcli 0.1.0. They are never regenerated."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+from click.testing import CliRunner
+
+import quantcli
+from quantcli.cli.main import main
+
+LENET = [f"sample_models/lenet/{name}" for name in ("model.onnx", "calib.npz", "eval.npz")]
+
+
+@pytest.fixture(autouse=True)
+def stored(tmp_path, monkeypatch):
+    here = Path(__file__).parent
+    monkeypatch.chdir(shutil.copytree(here / "v1", tmp_path / "v1"))
+    shutil.copytree(here.parents[1] / "sample_models/lenet", "sample_models/lenet")
+
+
+def assert_holds(new, old):
+    """Fields may have been added."""
+    if isinstance(old, dict):
+        for key, value in old.items():
+            assert_holds(new[key], value)
+    elif isinstance(old, list):
+        for pair in zip(new, old, strict=True):
+            assert_holds(*pair)
+    else:
+        assert new == old
+
+
+def test_a_report_opens_whole():
+    text = Path("report.json").read_text()
+    report = quantcli.Report.model_validate_json(text)
+    assert_holds(report.model_dump(mode="json"), json.loads(text))
+
+
+def test_a_config_means_the_same_and_a_baseline_still_gates():
+    def run(**settings):
+        options = {"config": "config.yaml", "eval_data": LENET[2]}
+        gates = {"baseline": "report.json", "tolerance": {"sqnr_db": 2}}
+        return quantcli.calibrate(*LENET[:2], "out.onnx", gates=gates, **options, **settings).report
+
+    report = run()
+    assert report.passed and "baseline sqnr_db" in [gate.gate for gate in report.gates]
+    assert_holds(
+        report.config | {"gates": None},
+        json.loads(Path("report.json").read_text())["config"] | {"gates": None},
+    )
+    assert not run(bits=4).passed
+
+
+def test_the_summaries_of_shards_merge():
+    result = CliRunner().invoke(main, ["batch", "jobs.yaml", "-o", "out", "--merge", "."])
+    assert result.exit_code == 0, result.output
+    shards = [json.loads(path.read_text())["jobs"][0] for path in sorted(Path().glob("summary-*"))]
+    assert_holds(json.loads(Path("out/summary.json").read_text())["jobs"], shards)
