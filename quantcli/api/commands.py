@@ -12,8 +12,7 @@ from quantcli.config.resolve import ConfigSource, resolve
 from quantcli.config.schema import Config
 from quantcli.data.open import DataSource, check_data_keys, notes_of, open_for
 from quantcli.evaluate.gates import judge_drift
-from quantcli.evaluate.inspection.clipping import observe
-from quantcli.evaluate.inspection.describe import Observed, describe, observable_qparams
+from quantcli.evaluate.inspection.describe import Observed, describe, observable_qparams, observe
 from quantcli.evaluate.job import Job
 from quantcli.evaluate.measure import check_original, measure, open_candidate
 from quantcli.evaluate.record import Measurements

@@ -83,7 +83,7 @@ def command(
     unchanged since it last finished is not run again. The exit code is the worst of the jobs'.
     """
     # Imported here to keep `--help` quick.
-    from quantcli.batch import expand, live, runner, shards, summary
+    from quantcli.batch import expand, live, runner, summary
     from quantcli.reports import formats, terminal
     from quantcli.system.files import check_writable
 
@@ -96,11 +96,11 @@ def command(
         check_writable(file, [jobs_file])
     runner.check_outputs(every, output, files)
     if shard_folders:
-        outcomes = shards.merge(every, shard_folders)
+        outcomes = summary.merge(every, shard_folders)
     else:
         for file in files:  # a run that is killed must not leave an old verdict standing
             file.unlink(missing_ok=True)
-        jobs = shards.share(every, shard)
+        jobs = summary.share(every, shard)
         with live.watching(len(jobs), terminal.console(stderr=True), quiet) as watcher:
             outcomes = runner.run_jobs(jobs, output, at_once, scheduler, watcher)
     result = summary.summarise(every, shard, outcomes)

@@ -8,8 +8,7 @@ from typing import Literal
 
 import numpy as np
 
-from quantcli.data.convert import converted
-from quantcli.data.piece import LABEL_KEYS, Piece, Shape
+from quantcli.data.piece import LABEL_KEYS, Piece, Shape, converted
 from quantcli.numerics.arrays import Array
 from quantcli.runtime.samples import InputSpec
 from quantcli.system.errors import DataError, did_you_mean

@@ -12,7 +12,7 @@ from quantcli.fusion.rewriter import Rewriter
 from quantcli.fusion.rule import Declined, Edit, Rule, Stage
 from quantcli.fusion.rules import selected
 from quantcli.graph.edit import is_op, opset
-from quantcli.graph.opset import raised
+from quantcli.graph.opset import raise_opset
 from quantcli.graph.shapes import infer_shapes
 from quantcli.system.errors import ModelError
 
@@ -114,8 +114,7 @@ class _Run:
     def _raise_opset(self) -> None:
         version = max(self._wanted.values())
         try:
-            if (model := raised(self.rewriter, version)) is not self.model:
-                self.rewriter = Rewriter(model)
+            self.rewriter = Rewriter(raise_opset(self.model, version))
             self.raised_by.update(self._wanted)
         except ModelError as error:
             self._unreachable[version] = str(error).rstrip(".")

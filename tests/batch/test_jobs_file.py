@@ -3,7 +3,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from quantcli.batch.expand import read_jobs
-from quantcli.batch.shards import share
+from quantcli.batch.summary import share
 from quantcli.system.errors import ConfigError
 from tests.batch.project import JOBS
 

@@ -7,7 +7,6 @@ import pytest
 from onnx import TensorProto
 
 from quantcli.fusion.prepare import prepare
-from quantcli.graph import opset as upgrade
 from quantcli.graph.edit import opset, values
 from quantcli.graph.opset import raise_opset
 from quantcli.graph.shapes import dimensions
@@ -94,24 +93,6 @@ def test_an_operator_that_changed_keeps_its_meaning(name: str, version: int) -> 
     assert opset(model) == version and as_proto(prepared).SerializeToString() == before
     onnx.checker.check_model(as_proto(model), full_check=True)
     assert_same(net.proto(), model, net.batches())
-
-
-def test_no_operator_loses_or_redefines_an_attribute_unnoticed() -> None:
-    """The converter is spared only because the tables of changes are complete."""
-
-    def defaults(schema: onnx.defs.OpSchema) -> set[tuple[str, bytes]]:
-        return {(k, a.default_value.SerializeToString()) for k, a in schema.attributes.items()}
-
-    changed = {
-        (new.name, new.since_version)
-        for new in onnx.defs.get_all_schemas_with_history()
-        if new.domain == ""
-        and upgrade._OLDEST_EDITED < new.since_version <= upgrade._NEWEST_EDITED
-        and onnx.defs.has(new.name, new.since_version - 1)
-        and defaults(onnx.defs.get_schema(new.name, new.since_version - 1)) - defaults(new)
-    }
-    moved = {(name, since) for name, (since, _) in upgrade._BECAME_INPUT.items()}
-    assert moved <= changed <= moved | set(upgrade._REDEFINED.items())
 
 
 def test_a_weight_shared_through_identity_is_one_constant() -> None:

@@ -4,7 +4,7 @@ import pytest
 from quantcli.config.quantization import Observer
 from quantcli.numerics.statistics import Histogram
 from quantcli.quantize.observers import OBSERVERS
-from quantcli.quantize.observers.observation import Observation
+from quantcli.quantize.observers.extremes import Observation
 
 
 def observed(name, x, bits=8, **options):

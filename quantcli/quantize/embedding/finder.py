@@ -61,7 +61,7 @@ def find_tables(model: ir.Model) -> tuple[list[Table], list[Skipped]]:
         else:
             name = candidate.root.name or ""
             skipped.append(Skipped(name=name, shape=candidate.shape, reason=found))
-    return tables, skipped + list(_computed(model))
+    return tables, [*skipped, *_computed(model)]
 
 
 def table_names(model: ir.Model) -> list[str]:

@@ -1,7 +1,7 @@
 """Adding decoder nodes to a graph, at any opset from 11 on."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -55,9 +55,5 @@ class Writer:
         self.editor.take_over(self.anchor.outputs[0], result)
 
 
-def ints(values: int | Sequence[int]) -> Array:
-    return np.array(values, np.int64)
-
-
-def floats(values: float | Sequence[float] | Sequence[Sequence[float]]) -> Array:
-    return np.array(values, np.float32)
+ints = partial(np.array, dtype=np.int64)
+floats = partial(np.array, dtype=np.float32)

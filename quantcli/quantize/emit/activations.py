@@ -10,7 +10,6 @@ from quantcli.numerics.arithmetic import QParams
 from quantcli.quantize.plan.plan import Quantizer
 from quantcli.quantize.solve.activations import SolvedQuantizer
 from quantcli.quantize.solve.solver import integer_tensor
-from quantcli.quantize.transforms.transform import Transform
 
 
 class Activations:
@@ -97,7 +96,7 @@ class Activations:
 
     def _transformed(self, quantizer: Quantizer, reader: ir.Node) -> ir.Value:
         value = self.original(quantizer)
-        transform: Transform | None = self.quantizers[quantizer].transform
+        transform = self.quantizers[quantizer].transform
         if transform is None:
             return value
         offset = None if transform.shift is None else -transform.shift * transform.gain

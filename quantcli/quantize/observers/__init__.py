@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from quantcli.numerics.arrays import Span
 from quantcli.quantize.observers import entropy, extremes, mse
-from quantcli.quantize.observers.observation import Observation
+from quantcli.quantize.observers.extremes import Observation
 
 OBSERVERS: dict[str, Callable[[Observation], Span]] = {
     "abs_max": extremes.abs_max,

@@ -1,9 +1,23 @@
-"""Observers that look only at the largest values."""
+"""What an observer is given, and those that look only at the largest values."""
+
+from dataclasses import dataclass
 
 import numpy as np
 
+from quantcli.config.quantization import Observer
 from quantcli.numerics.arrays import Span
-from quantcli.quantize.observers.observation import Observation
+from quantcli.numerics.statistics import Histogram
+
+
+@dataclass(frozen=True)
+class Observation:
+    """A tensor's values, and the grid that is to hold them."""
+
+    histogram: Histogram
+    bits: int
+    # The zero point is fixed, so a grid that holds negative values is symmetric.
+    symmetric: bool
+    options: Observer
 
 
 def min_max(seen: Observation) -> Span:

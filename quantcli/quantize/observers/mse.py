@@ -3,7 +3,7 @@
 import numpy as np
 
 from quantcli.numerics.arrays import Array, Span
-from quantcli.quantize.observers.observation import Observation
+from quantcli.quantize.observers.extremes import Observation
 
 _FRACTIONS = np.geomspace(1, 1 / 128, 128)
 # Rounding errors are independent and average out downstream. Clipping errors all point one way

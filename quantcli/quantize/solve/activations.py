@@ -10,7 +10,7 @@ from quantcli.numerics.arithmetic import IntType, QParams, qparams_for
 from quantcli.numerics.arrays import Span
 from quantcli.numerics.statistics import Histogram
 from quantcli.quantize.observers import OBSERVERS, pact
-from quantcli.quantize.observers.observation import Observation
+from quantcli.quantize.observers.extremes import Observation
 from quantcli.quantize.plan.plan import LayerPlan, Plan, Quantizer
 from quantcli.quantize.statistics.collect import Collector
 from quantcli.quantize.statistics.requests import Rows, Values

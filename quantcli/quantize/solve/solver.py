@@ -1,4 +1,4 @@
-"""From a plan and statistics to every number in the quantized layers. It names no method."""
+"""From a plan and statistics to every number in the quantized model. It names no method."""
 
 from collections import defaultdict
 from collections.abc import Collection, Hashable, Iterator, Sequence
@@ -9,12 +9,13 @@ import numpy as np
 import onnx_ir as ir
 
 from quantcli.graph import storage
-from quantcli.numerics.arithmetic import INT32, sqnr_db
+from quantcli.numerics.arithmetic import INT8, INT32, QParams, qparams_for, sqnr_db
 from quantcli.numerics.arrays import Array
 from quantcli.quantize.methods import load_methods
 from quantcli.quantize.methods.method import Correcting, Method, Problem, Rounding, Transforming
-from quantcli.quantize.plan.plan import LayerPlan, Plan, Quantizer
+from quantcli.quantize.plan.plan import LayerPlan, Plan, Quantizer, TablePlan
 from quantcli.quantize.solve.activations import Ranges, SolvedQuantizer
+from quantcli.quantize.solve.tables import SolvedTable, solve_table
 from quantcli.quantize.solve.weights import WeightQParams, round_to_nearest, weight_qparams
 from quantcli.quantize.statistics.collect import Collector, Observing
 from quantcli.quantize.statistics.requests import Request, Rows, Values
@@ -29,6 +30,8 @@ _MOST_WORKERS, _WEIGHTS_IN_WORK = 8, 1 << 24
 _BIAS_LIMIT = INT32.high // 2
 _STORED_FROM_BYTES = 1 << 16
 _ERROR_COLUMNS = 64
+# A tied head's input gets 14 bits, so it can spare one for values larger than those seen.
+_HEADROOM = 2.0
 
 _Ports = tuple[SolvedQuantizer | None, SolvedQuantizer | None]
 # What each correcting method adds to the bias; None if it had nothing to go by.
@@ -49,11 +52,13 @@ class SolvedLayer:
 
 @dataclass(frozen=True)
 class Solution:
-    """Layers are keyed by name."""
+    """Layers, tables and the heads with a static scale are keyed by name."""
 
     plan: Plan
     quantizers: dict[Quantizer, SolvedQuantizer]
     layers: dict[str, SolvedLayer]
+    tables: dict[str, SolvedTable]
+    heads: dict[str, QParams]
 
 
 class Solver:
@@ -63,10 +68,12 @@ class Solver:
         self.collector, self.methods = collector, load_methods()
         self._threads, self._ranges = observing.runtime.cores, Ranges(collector, observing.seed)
         self._layers: dict[Hashable, tuple[SolvedLayer, _Corrections]] = {}
+        self._tables: dict[Hashable, SolvedTable] = {}
 
     def requests(self, plan: Plan, names: Collection[str]) -> Iterator[Request[Any]]:
         """What the observers and these methods need from the first pass over the data."""
         yield from map(Values.of, plan.quantizers)
+        yield from (Values(x) for planned in plan.tables for x in planned.static_heads.values())
         for name in sorted(names):
             yield from self.methods[name].statistics(plan)
         for planned in (x for x in plan.layers if x.layer.is_plain):
@@ -102,7 +109,19 @@ class Solver:
             for solved in mapped(lambda x: dict(solve_group(x)), groups.values(), workers):
                 layers |= solved
                 advance(len(solved))
-        return Solution(plan, quantizers, layers)
+        heads = {
+            name: qparams_for(x.low * _HEADROOM, x.high * _HEADROOM, INT8)
+            for planned in plan.tables
+            for name, tensor in planned.static_heads.items()
+            if (x := self.collector[Values(tensor)]).finite and x.size
+        }
+        tables = {planned.table.name: self.table(planned) for planned in plan.tables}
+        return Solution(plan, quantizers, layers, tables, heads)
+
+    def table(self, planned: TablePlan) -> SolvedTable:
+        if planned.key not in self._tables:
+            self._tables[planned.key] = solve_table(planned)
+        return self._tables[planned.key]
 
     def _layer(
         self,

@@ -7,11 +7,11 @@ import numpy as np
 import onnx_ir as ir
 
 from quantcli.numerics.arithmetic import sqnr_db
-from quantcli.quantize.embedding import codecs, quality
+from quantcli.quantize.embedding import codecs
 from quantcli.quantize.embedding.coding import Coding
 from quantcli.quantize.embedding.head import needs_float
 from quantcli.quantize.embedding.record import HeadForm, HeadRecord, TableRecord
-from quantcli.quantize.embedding.stored import encode_table
+from quantcli.quantize.embedding.stored import encode_table, neighbour_recall, scale_spread
 from quantcli.quantize.embedding.survey import survey
 from quantcli.quantize.plan.plan import TablePlan
 from quantcli.system.errors import ModelError
@@ -56,13 +56,13 @@ def solve_table(planned: TablePlan) -> SolvedTable:
         standardised=coding.centre is not None,
         threshold=coding.threshold,
         clipped=tally.clipped / table.size,
-        scales=quality.scale_spread(coding, scales),
+        scales=scale_spread(coding, scales),
         bytes_before=table.stored_bytes,
         bytes_after=stored_bytes,
         bits_per_weight=8 * stored_bytes / table.size,
         sqnr_db=sqnr_db(tally.signal, tally.noise),
         worst_row=tally.worst_row * (table.width if table.flat else 1),
         worst_row_cosine=tally.worst_cosine,
-        neighbour_recall=quality.neighbour_recall(table, coding, planned.settings.seed),
+        neighbour_recall=neighbour_recall(table, coding, planned.settings.seed),
     )
     return SolvedTable(coding, surveyed.peak, parts, record)
