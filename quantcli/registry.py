@@ -21,6 +21,12 @@ METHODS = {
 }
 # The first that recognises a model is taken.
 TASKS = {
+    "detection": "evaluate.tasks.detection:Detection",
+    "language-model": "evaluate.tasks.language:LanguageModel",
+    "segmentation": "evaluate.tasks.segmentation:Segmentation",
+    "ctc": "evaluate.tasks.ctc:Ctc",
+    "classification": "evaluate.tasks.classification:Classification",
+    "embedding": "evaluate.tasks.embedding:Embedding",
     "none": "evaluate.tasks.task:Task",
 }
 

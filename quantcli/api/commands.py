@@ -4,13 +4,14 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from quantcli.api.deliver import conclude, deliver
+from quantcli.api.conclude import conclude
+from quantcli.api.deliver import deliver
 from quantcli.api.opening import PathLike, check_not_input, open_job
 from quantcli.api.report import ModelFile, Result
 from quantcli.config.loader import dump_config
 from quantcli.config.resolve import ConfigSource, resolve
 from quantcli.config.schema import Config
-from quantcli.data.open import DataSource, check_data_keys, notes_of, open_for
+from quantcli.data.open import DataSource, check_data_keys, open_for
 from quantcli.evaluate.gates import judge_drift
 from quantcli.evaluate.inspection.describe import Observed, describe, observable_qparams, observe
 from quantcli.evaluate.job import Job
@@ -53,7 +54,7 @@ def calibrate(
         tuned = Path(output).with_suffix(".tuned.yaml")
         if resolved.tune.enabled:
             check_not_input(tuned, inputs, resolved)
-        draft, pinned = quantize(job, open_samples(job, data, eval_data))
+        draft, pinned = quantize(job, open_samples(job.source.model, resolved, data, eval_data))
         result = deliver(job, draft, keep_failed=keep_failed)
         if result.output is None or not resolved.tune.enabled:
             return result  # an earlier model that stays keeps its own config
@@ -97,7 +98,7 @@ def quant_embedding(
     with open_job("quant-embedding", model, output, resolved, has_data, inputs=inputs) as job:
         batches = () if data is None else open_for(job.source.model, data, resolved)
         draft = compress(job, batches)
-        return deliver(with_lean_reference(job) if batches else job, draft, keep_failed=keep_failed)
+        return deliver(with_lean_reference(job), draft, keep_failed=keep_failed)
 
 
 def fuse(
@@ -142,7 +143,7 @@ def compare(
         _check_interfaces(job.source, other)
         batches = open_for(job.source.model, data, resolved)
         try:
-            measured = measure(job, other.model, None, batches, "data")
+            measured, notes = measure(job, other.model, None, batches, batches.origin)
         except ModelError as error:
             check_original(job, batches)
             raise ModelError(f"{other.path}: {error}") from error
@@ -152,7 +153,7 @@ def compare(
             job,
             ModelFile(path=str(other.path), bytes=other.stored_bytes),
             measured.model_copy(update={"size_ratio": ratio}),
-            warnings=[*notes_of(batches), *warnings],
+            warnings=[*batches.notes, *notes, *warnings],
             inspection=describe(other.model, observed),
         )
         return Result(report)

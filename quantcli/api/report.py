@@ -11,6 +11,7 @@ from quantcli.evaluate.record import (
     DriftRecord,
     KernelRecord,
     LatencyRecord,
+    TaskRecord,
     Verdict,
 )
 from quantcli.fusion.record import FusionRecord
@@ -24,6 +25,8 @@ class ModelFile(Record):
 
     path: str
     bytes: int
+    digest: str | None = None
+    """For the original, a hash of its files."""
 
 
 class Report(Record):
@@ -45,6 +48,7 @@ class Report(Record):
     gates: tuple[Verdict, ...] = ()
     changes: tuple[Change, ...] | None = None
     """What differs from the baseline, where there is one."""
+    task: TaskRecord | None = None
     drift: DriftRecord | None = None
     kernels: KernelRecord | None = None
     latency: LatencyRecord | None = None

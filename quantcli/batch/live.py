@@ -44,7 +44,7 @@ class _Board:
         rows = [row_of(outcome) for outcome in finished[-room:]]
         for name, since in list(running.items())[:room]:
             elapsed = number(time.monotonic() - since, ".0f")
-            rows.append([name, Cell("running", tone="warn"), "", "", elapsed])
+            rows.append([name, Cell("running", tone="warn"), *[""] * (len(COLUMNS) - 3), elapsed])
         table = Table(f"{len(finished)} of {self._total} jobs done", COLUMNS, rows[-room:])
         drawn = io.StringIO()
         show_blocks([table], Console(file=drawn, width=self._console.width, force_terminal=True))

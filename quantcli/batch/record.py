@@ -19,6 +19,7 @@ class StepOutcome(Record):
     report: str
     """Its JSON report, in the job's folder."""
     gates: tuple[Verdict, ...]
+    seconds: float = 0.0
 
 
 class Outcome(Record):
@@ -35,6 +36,9 @@ class Outcome(Record):
     """Whether the model in the job's folder is this result."""
     sqnr_db: float | None = None
     """Of the worst output, or of its worst part."""
+    task: str | None = None
+    agreement: float | None = None
+    latency_ratio: float | None = None
     size_ratio: float | None = None
     warnings: tuple[str, ...] = ()
     alerts: tuple[str, ...] = ()

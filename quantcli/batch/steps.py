@@ -8,7 +8,9 @@ from quantcli.api.report import Report
 from quantcli.batch.job import MODEL, REPORT_FORMATS, Job, Step
 from quantcli.batch.record import Outcome, Receipt, StepOutcome
 from quantcli.batch.reuse import external_hashes
+from quantcli.data.open import DataSource
 from quantcli.graph.save import data_files_of, move
+from quantcli.quantize.samples import open_samples
 from quantcli.reports.formats import write_report
 from quantcli.reports.views import summary
 from quantcli.runtime.session import load
@@ -59,7 +61,10 @@ def _external_data(model: Path) -> tuple[dict[str, str], tuple[Path, ...]]:
 
 def _call(job: Job, step: Step, model: Path, output: Path, threads: int) -> Report:
     options: dict[str, Any] = {"config": step.config, "threads": step.config.threads or threads}
-    measured_on = job.eval_data or job.data
+    measured_on: DataSource | None = job.eval_data or job.data
+    fits = [each for each in job.steps if each.command == "calibrate"]
+    if fits and job.data and not job.eval_data and step.command != "calibrate":
+        measured_on = open_samples(load(job.model).model, fits[0].config, job.data, None).evaluation
     if step.command == "compare":
         assert measured_on is not None
         return quantcli.compare(job.model, model, measured_on, **options).report
@@ -95,18 +100,30 @@ def _outcome(job: Job, by_stem: dict[str, Report], written: bool) -> Outcome:
     reports = list(by_stem.values())
     failed = next((report for report in reports if not report.passed), None)
     last = reports[-1]
-    ratios = [output.worst_sqnr_db for output in (last.drift.outputs if last.drift else ())]
+    ratios = [
+        output.worst_sqnr_db
+        for output in (last.drift.outputs if last.drift else ())
+        if not output.state
+    ]
     return Outcome(
         name=job.name,
         status="failed" if failed else "passed",
         message=summary.verdict(failed).text if failed else "",
         written=written,
         sqnr_db=min((ratio for ratio in ratios if ratio is not None), default=None),
+        task=last.task.name if last.task else None,
+        agreement=last.task.agreement if last.task else None,
+        latency_ratio=last.latency.ratio if last.latency else None,
         size_ratio=last.candidate.bytes / reports[0].reference.bytes if last.candidate else None,
         warnings=tuple(dict.fromkeys(text for report in reports for text in report.warnings)),
         alerts=tuple(dict.fromkeys(text for report in reports for text in report.alerts)),
         steps=tuple(
-            StepOutcome(command=report.command, report=f"{stem}.json", gates=report.gates)
+            StepOutcome(
+                command=report.command,
+                report=f"{stem}.json",
+                gates=report.gates,
+                seconds=report.seconds,
+            )
             for stem, report in by_stem.items()
         ),
     )

@@ -17,7 +17,8 @@ from quantcli.system.errors import InputError
 from quantcli.system.files import write_atomic
 
 Shard = tuple[int, int]
-COLUMNS = ("Job", "Verdict", "SQNR, dB", "Size", "Seconds")
+_IN_ORDER_UP_TO = 40
+COLUMNS = ("Job", "Verdict", "Agreement", "SQNR, dB", "Size", "Latency", "Seconds")
 
 
 def share(jobs: Sequence[Job], shard: Shard | None) -> Sequence[Job]:
@@ -25,7 +26,7 @@ def share(jobs: Sequence[Job], shard: Shard | None) -> Sequence[Job]:
     return jobs if shard is None else jobs[shard[0] - 1 :: shard[1]]
 
 
-def label(shard: Shard | None) -> str:
+def label(shard: tuple[object, object] | None) -> str:
     """What a shard adds to the names of its summary files, so that all fit in one folder."""
     return "" if shard is None else f"-{shard[0]}-of-{shard[1]}"
 
@@ -76,7 +77,7 @@ def summarise(jobs: Sequence[Job], shard: Shard | None, outcomes: Sequence[Outco
     return Summary(plan=plan_hash(jobs), shard=shard, exit_code=worst, jobs=tuple(outcomes))
 
 
-def summary_files(output: Path, shard: Shard | None) -> list[Path]:
+def summary_files(output: Path, shard: tuple[object, object] | None) -> list[Path]:
     names = ("summary{}.json", "summary{}.md", "junit{}.xml")
     return [output / name.format(label(shard)) for name in names]
 
@@ -98,12 +99,19 @@ def verdict_of(outcome: Outcome) -> Cell:
 
 
 def row_of(outcome: Outcome) -> list[str | Cell]:
-    measures = number(outcome.sqnr_db, ".1f"), number(outcome.size_ratio, ".3f")
+    measures = (
+        number(outcome.agreement, ".1%"),
+        number(outcome.sqnr_db, ".1f"),
+        number(outcome.size_ratio, ".3f"),
+        number(outcome.latency_ratio, ".2f"),
+    )
     return [outcome.name, verdict_of(outcome), *measures, number(outcome.seconds, ".1f")]
 
 
 def page_of(summary: Summary) -> Page:
     jobs = summary.jobs
+    if len(jobs) > _IN_ORDER_UP_TO:  # a table that is cut short has to show the failures
+        jobs = tuple(sorted(jobs, key=lambda job: (-job.exit_code, not job.alerts)))
     blocks: list[Block] = [Table("Jobs", COLUMNS, [row_of(job) for job in jobs])]
     blocks += [Note(f"{job.name}: {job.message}", "bad") for job in jobs if job.message]
     warnings = [
@@ -114,6 +122,10 @@ def page_of(summary: Summary) -> Page:
     counts = Counter(job.status.replace("_", " ") for job in jobs)
     tally = ", ".join(f"{count} {status}" for status, count in counts.items()) or "nothing to do"
     text = f"{counted(len(jobs), 'job')}: {tally}."
+    if unfit := sum(bool(job.exit_code or job.alerts) for job in jobs):
+        text += f" {unfit:,} not fit to ship."
+    elif warnings:
+        text += f" Check {counted(len(warnings), 'warning')} before you ship."
     verdict = (
         Note(f"FAILED. {text}", "bad") if summary.exit_code else Note(f"PASSED. {text}", "good")
     )
@@ -127,5 +139,13 @@ def _suite(outcome: Outcome) -> junit.Suite:
     cases = [junit.Case("finishes", error=None if finished else outcome.message)]
     for position, step in enumerate(outcome.steps, start=1):
         prefix = f"step {position}, {step.command}: " if len(outcome.steps) > 1 else ""
-        cases += [replace(junit.case_of(gate), name=prefix + gate.title) for gate in step.gates]
-    return junit.Suite(outcome.name, cases, outcome.seconds, outcome.warnings)
+        share = step.seconds / max(len(step.gates), 1)
+        cases += [
+            replace(junit.case_of(x), name=prefix + x.title, seconds=share) for x in step.gates
+        ]
+    said = (
+        [f"{outcome.task}: {outcome.agreement:.1%} agreement"]
+        if outcome.agreement is not None
+        else []
+    )
+    return junit.Suite(outcome.name, cases, outcome.seconds, outcome.warnings, said)

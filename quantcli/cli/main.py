@@ -7,7 +7,7 @@ import sys
 import threading
 import traceback
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from types import FrameType
 from typing import Any
 
@@ -15,17 +15,14 @@ import click
 
 from quantcli import __version__
 from quantcli.cli import batch, commands, config, options
-from quantcli.cli.run import abandon_stdout
+from quantcli.cli.run import abandon
+from quantcli.cli.stale import remove_earlier_reports
 from quantcli.reports.blocks import visible
 from quantcli.system.errors import QuantcliError, did_you_mean
 from quantcli.system.threads import NO_TELEMETRY
 
 _SIGNALLED = 128
 _SIGPIPE = 13
-
-
-class _Terminated(KeyboardInterrupt):
-    """SIGTERM, which unwinds as Ctrl-C does."""
 
 
 class _Commands(click.Group):
@@ -44,30 +41,45 @@ class _Commands(click.Group):
             and not ctx.resilient_parsing
         ):
             ctx.fail(f"No such command {args[0]!r}.{did_you_mean(args[0], self.commands)}")
+        if args[0] in self.commands and not ctx.resilient_parsing:
+            remove_earlier_reports(ctx, self.commands[args[0]], args[1:])
         return super().resolve_command(ctx, args)
 
     def invoke(self, ctx: click.Context) -> Any:
         for name, value in NO_TELEMETRY.items():
             os.environ.setdefault(name, value)
+        signals: list[int] = []
         try:
-            with _unwinding_on_sigterm():
+            with _unwinding_on(signals):
                 return super().invoke(ctx)
-        except (click.ClickException, click.exceptions.Exit, click.Abort):
+        except (click.exceptions.Exit, click.Abort):
             raise
-        except KeyboardInterrupt as stop:
-            click.echo("Interrupted.", err=True)
-            number = signal.SIGTERM if isinstance(stop, _Terminated) else signal.SIGINT
-            ctx.exit(_SIGNALLED + number)
-        except BrokenPipeError:
-            abandon_stdout()
-            ctx.exit(_SIGNALLED + _SIGPIPE)
-        except Exception as error:
+        except (Exception, KeyboardInterrupt) as error:
+            # A library that is interrupted as it loads may raise anything instead.
+            if signals or isinstance(error, KeyboardInterrupt):
+                _say("Interrupted.")
+                ctx.exit(_SIGNALLED + (signals[0] if signals else signal.SIGINT))
+            if isinstance(error, BrokenPipeError):
+                abandon(sys.stdout)
+                ctx.exit(_SIGNALLED + _SIGPIPE)
+            if isinstance(error, click.ClickException):
+                with suppress(OSError):
+                    error.show()
+                _say("", end="")
+                ctx.exit(error.exit_code)
             code = error.exit_code if isinstance(error, QuantcliError) else QuantcliError.exit_code
             if code == QuantcliError.exit_code and ctx.meta.get(options.VERBOSE):
-                traceback.print_exc(file=sys.stderr)
-            lines = _explained(error).split("\n")
-            click.echo("Error: " + "\n  ".join(map(visible, lines)), err=True)
+                _say(traceback.format_exc(), end="")
+            _say(f"Error: {visible(_explained(error))}")
             ctx.exit(code)
+
+
+def _say(text: str, end: str = "\n") -> None:
+    """A closed stderr must not change the exit code."""
+    try:
+        click.echo(text + end, err=True, nl=False)
+    except OSError:
+        abandon(sys.stderr)
 
 
 def _explained(error: Exception) -> str:
@@ -88,18 +100,25 @@ def _explained(error: Exception) -> str:
 
 
 @contextmanager
-def _unwinding_on_sigterm() -> Iterator[None]:
-    def stop(number: int, frame: FrameType | None) -> None:
-        raise _Terminated
+def _unwinding_on(received: list[int]) -> Iterator[None]:
+    """SIGTERM unwinds as Ctrl-C does, and both are noted. One that is ignored stays so."""
 
-    if threading.current_thread() is not threading.main_thread():
-        yield
-        return
-    previous = signal.signal(signal.SIGTERM, stop)
+    def stop(number: int, frame: FrameType | None) -> None:
+        received.append(number)
+        raise KeyboardInterrupt
+
+    on_main = threading.current_thread() is threading.main_thread()
+    numbers = [
+        x
+        for x in (signal.SIGINT, signal.SIGTERM)
+        if on_main and signal.getsignal(x) != signal.SIG_IGN
+    ]
+    previous = {number: signal.signal(number, stop) for number in numbers}
     try:
         yield
     finally:
-        signal.signal(signal.SIGTERM, previous)
+        for number, handler in previous.items():
+            signal.signal(number, handler)
 
 
 @click.group(

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 import click
 
-from quantcli.registry import TARGETS
+from quantcli.registry import TARGETS, TASKS
 
 F = TypeVar("F", bound=Callable[..., Any])
 VERBOSE = "quantcli.verbose"
@@ -76,6 +76,25 @@ running = _stacked(
 shared = _stacked(
     click.option("-c", "--config", type=PATH, metavar="FILE", help="YAML settings; flags win."),
     click.option("--min-sqnr", type=float, metavar="DB", help="Fail if an output is under this."),
+    click.option(
+        "--min-agreement",
+        type=float,
+        metavar="X",
+        help="Fail if the task's agreement with the original, from 0 to 1, is under this.",
+    ),
+    click.option("--task", metavar="NAME", help=f"{', '.join(TASKS)}.  [default: auto]"),
+    click.option(
+        "--max-size",
+        type=float,
+        metavar="X",
+        help="Fail if over this share of the original's size.",
+    ),
+    click.option(
+        "--max-latency",
+        type=float,
+        metavar="X",
+        help="Fail if over this share of the original's time.",
+    ),
     click.option(
         "--baseline", type=PATH, metavar="FILE", help="Fail on falling behind this JSON report."
     ),

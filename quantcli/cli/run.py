@@ -5,7 +5,7 @@ import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
 import click
 
@@ -15,6 +15,13 @@ from quantcli.system.errors import InputError
 from quantcli.system.files import same_file
 
 _GATE_FAILED = 1
+_GATE_FLAGS = {
+    "min_sqnr": "min_sqnr_db",
+    "min_agreement": "min_agreement",
+    "max_size": "max_size_ratio",
+    "max_latency": "max_latency_ratio",
+    "baseline": "baseline",
+}
 
 
 def run(
@@ -23,8 +30,6 @@ def run(
     reports: Sequence[Path] = (),
     quiet: bool = False,
     verbose: bool = False,
-    min_sqnr: float | None = None,
-    baseline: Path | None = None,
     **settings: Any,
 ) -> None:
     """Call a function of the API with a command's flags, report, and exit with its verdict."""
@@ -32,9 +37,7 @@ def run(
     from quantcli.api import commands
     from quantcli.reports import formats, terminal
 
-    if min_sqnr is not None or baseline is not None:
-        gates = {"min_sqnr_db": min_sqnr, "baseline": baseline}
-        settings["gates"] = settings.get("gates", {}) | gates
+    settings["gates"] = {gate: settings.pop(flag, None) for flag, gate in _GATE_FLAGS.items()}
     _check_destinations(reports, settings.get("config"))
     with showing_progress(quiet):
         report = getattr(commands, function)(*arguments, **settings).report
@@ -46,14 +49,18 @@ def run(
         try:
             terminal.show_report(report, verbose, quiet)
         except BrokenPipeError:
-            abandon_stdout()
+            abandon(sys.stdout)
+        try:
+            sys.stderr.flush()
+        except OSError:
+            abandon(sys.stderr)
     if not report.passed:
         click.get_current_context().exit(_GATE_FAILED)
 
 
-def abandon_stdout() -> None:
+def abandon(stream: TextIO) -> None:
     """After a reader such as `head` has gone, keep Python from failing to flush at exit."""
-    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
 
 def _check_destinations(reports: Sequence[Path], config: Path | None) -> None:

@@ -12,7 +12,7 @@ from quantcli.targets import target_named
 Faults = Iterator[tuple[Keys, str]]
 
 _RUNNING = {"version", "seed", "threads", "provider"}
-_MEASURING = _RUNNING | {"data", "max_samples", "gates"}
+_MEASURING = _RUNNING | {"data", "max_samples", "gates", "task"}
 _TABLE_KEYS = {"bits", "threshold", "codec", "block_size"}
 _SELECTING = {"quantize_op_types", "exclude", "operators", "overrides"}
 _ACTIVATION_KEYS = {"threshold", "observer", "activation_dtype"}

@@ -48,6 +48,7 @@ class Tolerance(Section):
     """How much worse than the baseline each measure may be."""
 
     sqnr_db: NotNegative = 1.0
+    agreement: Share = 0.02
     top1_agreement: Share = 0.01
     accuracy: Share = 0.01
     size_ratio: NotNegative = 0.01
@@ -59,6 +60,12 @@ class Tolerance(Section):
 class Gates(OutputGates):
     """Conditions that a result must meet to be written."""
 
+    min_agreement: Share | None = None
+    """The task's agreement with the original."""
+    max_kl: NotNegative | None = None
+    """For a language model: the mean KL divergence from the original, in nats."""
+    max_perplexity_ratio: Positive | None = None
+    """For a language model: perplexity after over perplexity before."""
     outputs: dict[str, OutputGates] = Field(default_factory=dict)
     """Limits for one output, by its name. They replace the general ones for it."""
     max_size_ratio: Positive | None = None

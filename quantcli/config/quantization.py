@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 from pydantic import Field, create_model, model_validator
 
 from quantcli.config.base import Section
-from quantcli.registry import METHODS, TARGETS
+from quantcli.registry import METHODS, TARGETS, TASKS
 
 RangeObserver = Literal["auto", "abs_max", "min_max", "avg", "percentile", "entropy", "mse"]
 
@@ -66,10 +66,11 @@ class Override(LayerSettings):
 
 if TYPE_CHECKING:
     TargetName = str
+    TaskName = str
 
     class Methods(Section): ...
 else:
-    TargetName = Literal[*TARGETS]
+    TargetName, TaskName = Literal[*TARGETS], Literal["auto", *TASKS]
     Methods = create_model(
         "Methods",
         __base__=Section,

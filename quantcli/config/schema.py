@@ -18,6 +18,7 @@ from quantcli.config.quantization import (
     Observer,
     Override,
     TargetName,
+    TaskName,
     Tune,
 )
 from quantcli.config.yaml_file import Origin
@@ -51,6 +52,8 @@ class Config(Section):
     max_samples: Annotated[int, Field(ge=1)] | None = None
     holdout: Annotated[float, Field(ge=0, lt=1)] = 0.125
     cache: Path | None = None
+    task: TaskName = "auto"
+    """What the model does, which decides what its agreement with the original means."""
     gates: Gates = Gates()
     data: Data = Data()
     fusion: Fusion = Fusion()

@@ -9,7 +9,7 @@ import numpy as np
 
 from quantcli.data.fit import Fitted
 from quantcli.numerics.arrays import Array
-from quantcli.runtime.samples import Batch
+from quantcli.runtime.samples import Batch, Origin
 from quantcli.system.errors import DataError
 
 _MAX_ROWS = 32
@@ -41,13 +41,16 @@ class Batches(Sequence[Batch]):
     notes: tuple[str, ...] = ()
     divisible: bool = False
     """Whether the rows of a batch may be dealt out to other batches."""
+    origin: Origin = "data"
+    kin: Array | None = None
+    """For each row if `divisible`, or else each batch: a number that like samples share."""
 
     @property
     def samples(self) -> int:
         return sum(map(samples_in, self.groups))
 
     def __add__(self, other: "Batches") -> "Batches":
-        return replace(self, groups=[*self.groups, *other.groups])
+        return replace(self, groups=[*self.groups, *other.groups], kin=None)
 
     def __len__(self) -> int:
         return len(self.groups)
@@ -60,7 +63,7 @@ class Batches(Sequence[Batch]):
 
     def __getitem__(self, index: int | slice) -> "Batch | Batches":
         if isinstance(index, slice):
-            return replace(self, groups=self.groups[index])
+            return replace(self, groups=self.groups[index], kin=None)
         return _read(self.groups[index])
 
     def __iter__(self) -> Iterator[Batch]:
@@ -75,15 +78,20 @@ def _read(group: Group) -> Batch:
     read = [part.fitted.read(part.rows) for part in group]
     first = group[0].fitted
     source = first.source(group[0].rows)
+    sources = [
+        x.fitted.source(row[None]) for x in group for row in x.rows if x.fitted.row_size == 1
+    ]
     if len(group) == 1:
-        return Batch(read[0][0], samples_in(group), source, read[0][1])
+        return Batch(read[0][0], samples_in(group), source, read[0][1], sources)
     feeds = {
         name: array if name in first.shared else np.concatenate([each[name] for each, _ in read])
         for name, array in read[0][0].items()
     }
     labels = [labels for _, labels in read if labels is not None]
     source += f" to {group[-1].fitted.source(group[-1].rows)}"
-    return Batch(feeds, samples_in(group), source, np.concatenate(labels) if labels else None)
+    return Batch(
+        feeds, samples_in(group), source, np.concatenate(labels) if labels else None, sources
+    )
 
 
 def plan_batches(
@@ -201,32 +209,3 @@ def _capped(groups: list[Group], cap: int, rng: np.random.Generator) -> list[Gro
         kept[index] = group
         room -= samples_in(group)
     return [kept[index] for index in sorted(kept)]
-
-
-def split(batches: Batches, share: float, seed: int) -> tuple[Batches, Batches]:
-    """`(rest, taken)`, with about `share` of the samples taken and at least one left.
-
-    A set that came in one piece is split by sample, any other by batch; so nothing is taken from a
-    lone batch that the model cannot run in parts.
-    """
-    rng = np.random.default_rng(seed)
-    if batches.divisible and batches.groups:
-        rows = np.concatenate([part.rows for group in batches.groups for part in group])
-        rest, taken = _deal(len(rows), share, rng)
-        return _regrouped(batches, rows[rest]), _regrouped(batches, rows[taken])
-    rest, taken = _deal(len(batches), share, rng)
-    first, second = ([batches.groups[index] for index in part] for part in (rest, taken))
-    return replace(batches, groups=first), replace(batches, groups=second)
-
-
-def _deal(count: int, share: float, rng: np.random.Generator) -> tuple[Array, Array]:
-    taken = min(max(round(count * share), 1), max(count - 1, 0)) if share > 0 else 0
-    order = rng.permutation(count)
-    return np.sort(order[taken:]), np.sort(order[:taken])
-
-
-def _regrouped(batches: Batches, rows: Array) -> Batches:
-    fitted, size = batches.groups[0][0].fitted, max(map(samples_in, batches.groups))
-    rows = np.sort(rows)
-    groups = [(Part(fitted, rows[start : start + size]),) for start in range(0, len(rows), size)]
-    return replace(batches, groups=groups)

@@ -18,6 +18,9 @@ from quantcli.system.errors import DataError
 MAX_PIXELS = 150_000_000
 
 _DECODERS = ("JPEG", "PNG", "BMP", "WEBP", "TIFF", "GIF", "PPM")
+_WHITE_IN_16_BITS = 65535.0
+# Pictures whose brightest pixel is under this, of 255, probably use only a part of their 16 bits.
+_DARK = 17
 _IMAGENET_MEAN, _IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 _IMAGENET_CROP, _IMAGENET_MARGIN = 224, 256 / 224
 
@@ -32,6 +35,15 @@ def read_images(root: Path, files: Sequence[Path], reading: Reading) -> list[Pie
         reading.notes.append(
             f"Pixels were fed as 0 to {255 * recipe.scale:g}, with no mean or std. If the model "
             "was trained otherwise, set `data.image` in the config (`imagenet` is a preset)."
+        )
+
+    if not reading.settings.image.scale and all(
+        picture.mode == "F" and np.asarray(picture).max() < _DARK
+        for picture in (_decode(x, "L") for x in files[:8])
+    ):
+        reading.notes.append(
+            f"The pictures in {root} are nearly black, as 12 bits stored in 16 are. "
+            "If so, set `data.image.scale` to make up for it."
         )
 
     def read(rows: Array) -> dict[str, Array]:
@@ -59,6 +71,7 @@ class _Recipe:
     scale: float
     mean: tuple[float, ...]
     std: tuple[float, ...]
+    whole: bool
 
     @property
     def ragged(self) -> bool:
@@ -69,6 +82,8 @@ class _Recipe:
         height, width = self._resized(picture.height, picture.width)
         _check_size(path, height, width)
         pixels = np.atleast_3d(np.asarray(picture.resize((width, height), self.interpolation)))
+        if pixels.shape[2] == 1 and self.order != "grey":
+            pixels = pixels.repeat(3, 2)
         if self.crop:
             if height < self.crop[0] or width < self.crop[1]:
                 raise DataError(
@@ -80,6 +95,7 @@ class _Recipe:
         ordered = pixels[..., ::-1] if self.order == "bgr" else pixels
         mean, std = np.array(self.mean, np.float32), np.array(self.std, np.float32)
         values = (ordered / np.float32(1 / self.scale) - mean) / std
+        values = np.rint(values) if self.whole and picture.mode == "F" else values
         return np.ascontiguousarray(values.transpose(2, 0, 1) if self.channels_first else values)
 
     def _resized(self, height: int, width: int) -> tuple[int, int]:
@@ -116,7 +132,9 @@ def _recipe(given: config.Image, spec: InputSpec) -> _Recipe:
     resize, crop = _geometry(given, (height, width))
     scale = given.scale or (1.0 if spec.dtype.kind in "iu" else 1 / 255)
     interpolation = Image.Resampling[given.interpolation.upper()]
-    return _Recipe(resize, crop, interpolation, order, first, scale, mean, std)
+    return _Recipe(
+        resize, crop, interpolation, order, first, scale, mean, std, spec.dtype.kind in "iu"
+    )
 
 
 def _geometry(given: config.Image, model: Sides) -> tuple[Sides | int, tuple[int, int] | None]:
@@ -138,9 +156,7 @@ def _decode(path: Path, mode: str) -> Image.Image:
         with warnings.catch_warnings(action="ignore"), Image.open(path, formats=_DECODERS) as file:
             _check_size(path, file.height, file.width)
             picture = ImageOps.exif_transpose(file)
-            if picture.mode.startswith("I"):  # 16-bit grey, which `convert` would clip at 255
-                picture = Image.fromarray((np.asarray(picture) >> 8).astype(np.uint8))
-            return picture.convert(mode)
+            return _deep(path, picture) if picture.mode[0] in "IF" else picture.convert(mode)
     except (DataError, MemoryError):
         raise
     except Image.DecompressionBombError as error:
@@ -148,6 +164,19 @@ def _decode(path: Path, mode: str) -> Image.Image:
     except Exception as error:  # each decoder has errors of its own
         reason = "unknown format" if isinstance(error, UnidentifiedImageError) else error
         raise DataError(f"{path} is not a readable picture ({reason}). Remove it.") from error
+
+
+def _deep(path: Path, picture: Image.Image) -> Image.Image:
+    """A grey picture of 16 bits or of floats, as floats from 0 to 255. `convert` would clip it."""
+    values = np.asarray(picture, np.float32)
+    low, high = float(values.min()), float(values.max())
+    white = _WHITE_IN_16_BITS if picture.mode != "F" else 1.0 if high <= 1 else 255.0
+    if not 0 <= low <= high <= white or (picture.mode == "I" and 0 < high <= 255):
+        raise DataError(
+            f"{path} holds values from {low:g} to {high:g}, so it is not clear which is white. "
+            "Save it in 8 or 16 bits or as floats from 0 to 1, or give arrays in .npz files."
+        )
+    return Image.fromarray(values * np.float32(255 / white))
 
 
 def _check_size(path: Path, height: int, width: int) -> None:

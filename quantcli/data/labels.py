@@ -13,6 +13,7 @@ from quantcli.numerics.arrays import Array
 from quantcli.system.errors import DataError
 
 LABELS_FILE = "labels.csv"
+_MOST_COLUMNS = 32
 
 
 def labels_of_files(
@@ -25,17 +26,17 @@ def labels_of_files(
     if table is None:
         return _from_folders(root, files, reading.notes) if class_folders else None
     rows = _rows(table)
-    width = max((len(row.cells) for row in rows), default=0)
     names = [_names(root, file) for file in files]
     # The column of file names is the one that names the most files, whatever its heading.
-    found = [_rows_naming(names, rows, column, root) for column in range(min(width, 32))]
-    column = max(range(len(found)), key=lambda i: sum(map(bool, found[i])), default=None)
-    if column is None or not any(found[column]):
+    columns = range(min(max(len(row.cells) for row in rows), _MOST_COLUMNS))
+    by_column = ((_rows_naming(names, rows, column, root), column) for column in columns)
+    found, column = max(by_column, key=lambda each: sum(map(bool, each[0])))
+    if not any(found):
         reading.notes.append(f"{table} names no file of {root}, which therefore has no labels.")
         return None
-    return _from_rows(
-        table, files, found[column], _label_column(table, rows, found[column], column)
-    )
+    used = [row for each in found for row in each]
+    header = [row for row in rows if row.line < min(x.line for x in used) and row.cell(column)]
+    return _from_rows(table, files, found, _label_column(table, header, used, {column}))
 
 
 def labels_in_order(source: Path, count: int, reading: Reading) -> Array | None:
@@ -44,14 +45,11 @@ def labels_in_order(source: Path, count: int, reading: Reading) -> Array | None:
     if table is None:
         return None
     rows = _rows(table)
-    column = 0
-    for index, row in enumerate(rows):
-        if (headed := row.column(LABEL_HEADINGS)) is not None:
-            column, rows = headed, rows[index + 1 :]
-            break
-    else:
-        if any(any(row.cells[1:]) for row in rows):
-            raise _no_label_column(table)
+    header = next(
+        (rows[: i + 1] for i, x in enumerate(rows) if x.column(LABEL_HEADINGS) is not None), []
+    )
+    rows = rows[len(header) :]
+    column = _label_column(table, header, rows, set())
     if len(rows) != count:
         note = f"{table} has {len(rows)} labels for the {count} samples of {source}: not used."
         reading.notes.append(note)
@@ -89,20 +87,13 @@ def _rows_naming(
     return [next((by_name[name] for name in each if name in by_name), []) for each in names]
 
 
-def _label_column(table: Path, rows: list[Row], found: list[list[Row]], file_column: int) -> int:
-    used = [row for each in found for row in each]
-    first = min(row.line for row in used)
-    for row in reversed([row for row in rows if row.line < first]):
-        if (column := row.column(LABEL_HEADINGS)) is not None and row.cell(file_column):
-            return column
-    filled = {index for row in used for index, cell in enumerate(row.cells) if cell}
-    if len(filled) != 2:
-        raise _no_label_column(table)
-    return (filled - {file_column}).pop()
-
-
-def _no_label_column(table: Path) -> DataError:
-    return DataError(f"{table}: cannot tell which column holds the classes. Head it `label`.")
+def _label_column(table: Path, header: list[Row], body: list[Row], taken: set[int]) -> int:
+    """The one with a heading, or else the only one that is left."""
+    headed = [column for row in header if (column := row.column(LABEL_HEADINGS)) is not None]
+    left = {index for row in body for index, cell in enumerate(row.cells) if cell} - taken
+    if not headed and len(left) != 1:
+        raise DataError(f"{table}: cannot tell which column holds the classes. Head it `label`.")
+    return headed[-1] if headed else left.pop()
 
 
 def _from_rows(table: Path, files: Sequence[Path], found: list[list[Row]], column: int) -> Array:

@@ -49,6 +49,8 @@ def open_data(
 
 
 def open_for(model: ir.Model, source: DataSource, config: Config) -> Batches:
+    if isinstance(source, Batches):
+        return source
     specs, limit = input_specs(model), config.max_samples
     return open_data(source, specs, config.data, max_samples=limit, seed=config.seed)
 
@@ -60,6 +62,8 @@ def notes_of(batches: Sequence[Batch]) -> tuple[str, ...]:
 
 def check_data_keys(config: Config, *sources: DataSource | None) -> None:
     """Refuse a key about data that none of a run's sources would read."""
+    if any(isinstance(source, Batches) for source in sources):  # which are read already
+        return
     given = [source for source in sources if source is not None]
     if not given and "max_samples" in config.model_fields_set:
         raise config._origin.error(("max_samples",), "has no effect without --data. Remove it.")

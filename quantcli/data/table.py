@@ -3,10 +3,11 @@
 import csv
 import io
 import re
-from collections import Counter
 from collections.abc import Collection, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from quantcli.system.errors import DataError
 from quantcli.system.files import read_text
@@ -15,7 +16,7 @@ MAX_TEXT_BYTES = 256 << 20
 LABEL_HEADINGS = ("label", "labels", "label_id", "class", "class_id", "class_index", "target")
 
 _DELIMITERS = "\t;,|"
-_SAMPLE_LINES = 200
+_SAMPLE_LETTERS = 8192
 
 
 @dataclass(frozen=True)
@@ -31,27 +32,43 @@ class Row:
 
     def column(self, headings: Collection[str]) -> int | None:
         """Where this row has one of `headings`, the first being preferred."""
-        names = [re.sub(r"[\s-]+", "_", cell.casefold()) for cell in self.cells]
+        names = [re.sub(r"[\s-]+", "_", cell.strip().casefold()) for cell in self.cells]
         return next((names.index(heading) for heading in headings if heading in names), None)
 
 
 def read_table(path: Path, headings: Collection[str]) -> list[Row]:
-    """The rows, split at the delimiter that shows one of `headings` or gives the evenest rows."""
+    """The rows, split at the delimiter that sets one of `headings` apart, or else ends the file."""
     text = read_text(path, MAX_TEXT_BYTES, DataError)
-    sample = text.split("\n", _SAMPLE_LINES)[:_SAMPLE_LINES]
-    delimiter = max(_DELIMITERS, key=lambda candidate: _score(sample, candidate, headings))
+    csv.field_size_limit(MAX_TEXT_BYTES)
+    start = text[:_SAMPLE_LETTERS].split("\n")
+    splits = (
+        (d, Row(0, cells))
+        for line in start
+        for d in _DELIMITERS
+        for cells in csv.reader([line], delimiter=d, skipinitialspace=True)
+    )
+    headed = [(d, len(row.cells)) for d, row in splits if row.column(headings) is not None]
+    last = text.rstrip().rpartition("\n")[2]
+    # Under a lone heading, a cell may hold any punctuation.
+    usual = "\t" if headed else next((d for d in _DELIMITERS if d in last), ",")
+    delimiter = next((d for d, width in headed if width > 1), usual)
+    with suppress(DataError):
+        if headed and max(width for _, width in headed) == 1 and path.suffix.lower() == ".csv":
+            return _rows(path, text, delimiter, csv.QUOTE_MINIMAL)
+    # In tab-separated text a quote is just a character, and a row is always one line.
+    return _rows(path, text, delimiter, csv.QUOTE_NONE if delimiter == "\t" else csv.QUOTE_MINIMAL)
+
+
+def _rows(path: Path, text: str, delimiter: str, quoting: Any) -> list[Row]:
     reader = csv.reader(
-        io.StringIO(text),
-        delimiter=delimiter,
-        skipinitialspace=True,
-        # In tab-separated text a quote is just a character, and a row is always one line.
-        quoting=csv.QUOTE_NONE if delimiter == "\t" else csv.QUOTE_MINIMAL,
-        strict=True,
+        io.StringIO(text), delimiter=delimiter, skipinitialspace=True, quoting=quoting, strict=True
     )
     rows, line = [], 1
     try:
         for cells in reader:
-            cells = [_unquoted(c.strip()) if delimiter == "\t" else c.strip() for c in cells]
+            cells = [
+                _unquoted(c.strip()) if quoting == csv.QUOTE_NONE else c.strip() for c in cells
+            ]
             if any(cells):
                 rows.append(Row(line, cells))
             line = reader.line_num + 1
@@ -71,15 +88,6 @@ def class_number(path: Path, row: Row, column: int) -> int:
         f"{path}:{row.line}: the label {cell[:60]!r} is not a class number. "
         "Give the index of the model's output for that class, in plain digits."
     )
-
-
-def _score(lines: list[str], delimiter: str, headings: Collection[str]) -> tuple[int, int]:
-    rows = [Row(0, [cell.strip(' "') for cell in line.split(delimiter)]) for line in lines]
-    headed = [len(row.cells) for row in rows if row.column(headings) is not None]
-    widths = Counter(len(row.cells) for row in rows if len(row.cells) > 1)
-    if headed and max(headed) == 1:  # one column, whose cells may hold any punctuation
-        return 1, int(delimiter == "\t")
-    return 2 * bool(headed), max(widths.values(), default=0)
 
 
 def _unquoted(cell: str) -> str:

@@ -22,6 +22,7 @@ from quantcli.system.errors import ConfigError
 
 # Above this, float rounding decides the figure, and it varies from one CPU to the next.
 _AS_GOOD_AS_EXACT_DB = 80.0
+_OTHER = {"model size": "another model", "model hash": "another model", "data hash": "other data"}
 _GONE = "it is in the baseline, but was not measured now"
 
 
@@ -34,6 +35,11 @@ class _Tables(BaseModel, from_attributes=True):
     tables: tuple[_Table, ...]
 
 
+class _File(BaseModel, from_attributes=True):
+    bytes: int
+    digest: str | None = None
+
+
 class Baseline(Measurements):
     """The part of a JSON report that a later run is compared with."""
 
@@ -41,6 +47,7 @@ class Baseline(Measurements):
     command: str
     config: dict[str, Any]
     versions: dict[str, str]
+    reference: _File | None = None
     embedding: _Tables | None = None
 
 
@@ -67,6 +74,11 @@ def read_baseline(path: Path) -> Baseline:
 def regressions(baseline: Baseline, now: Baseline, gates: Gates) -> tuple[Verdict, ...]:
     allowed = gates.tolerance
     found = list(_drift_verdicts(baseline.drift, now.drift, gates)) if baseline.drift else []
+    if baseline.task and baseline.task.agreement is not None:
+        agreement = now.task.agreement if now.task and now.task.name == baseline.task.name else None
+        own = "agreement" in allowed.model_fields_set
+        slack = allowed.agreement if own else max(allowed.agreement, allowed.top1_agreement)
+        found.append(_held("agreement", baseline.task.agreement, agreement, slack))
     if baseline.embedding and not baseline.drift:  # then the tables' own error is all there is
         tables = {t.name: t.sqnr_db for t in now.embedding.tables} if now.embedding else {}
         found += [
@@ -103,7 +115,7 @@ def _held(
 def _drift_verdicts(old: DriftRecord, new: DriftRecord | None, gates: Gates) -> Iterator[Verdict]:
     current = {output.name: output for output in new.outputs} if new else {}
     numeric = outputs_for("sqnr_db", old.outputs)
-    for before in old.outputs:
+    for before in (x for x in old.outputs if not current.get(x.name, x).state):
         after = current.get(before.name, OutputDrift(name=before.name))
         pairs = {}
         if before in numeric:
@@ -117,12 +129,25 @@ def _drift_verdicts(old: DriftRecord, new: DriftRecord | None, gates: Gates) -> 
                 yield _held(measure, was, now, tolerance, before.name, after.problem or _GONE)
     earlier = {(metric.name, metric.output): metric.value for metric in old.metrics}
     for gate, metric in zip(gates.metrics, new.metrics if new else (), strict=False):
-        if (was := earlier.get((metric_name(gate), gate.output))) is not None:
+        if (was := earlier.pop((metric_name(gate), gate.output), None)) is not None:
             slack = gates.tolerance.metric * abs(was)
             why = "the metric gave NaN or infinity"
             yield _held(
                 metric.name, was, metric.value, slack, gate.output, why, gate.min is not None
             )
+    for (name, output), was in earlier.items():
+        if was is not None:
+            yield _held(name, was, None, 0, output)
+
+
+def mismatches(before: Baseline, after: Baseline) -> Iterator[str]:
+    """A baseline of another model, or on other data, says little about this run."""
+    others = [_OTHER[x.what] for x in changes(before, after) if x.what in _OTHER]
+    if others:
+        yield (
+            f"The baseline is from {' and '.join(dict.fromkeys(others))}, so its figures may not "
+            "be comparable. If that is intended, replace it with this run's report."
+        )
 
 
 def changes(before: Baseline, after: Baseline) -> tuple[Change, ...]:
@@ -130,6 +155,8 @@ def changes(before: Baseline, after: Baseline) -> tuple[Change, ...]:
     old, new = _described(before), _described(after)
     if bool(before.kernels) != bool(after.kernels):
         old, new = ({k: v for k, v in side.items() if k[:6] != "layer "} for side in (old, new))
+    for key in _OTHER.keys() - (old.keys() & new.keys()):  # an older report has no hashes
+        old.pop(key, None), new.pop(key, None)
     return tuple(
         Change(what=key, before=old.get(key, "-"), after=new.get(key, "-"))
         for key in old | new
@@ -139,6 +166,11 @@ def changes(before: Baseline, after: Baseline) -> tuple[Change, ...]:
 
 def _described(report: Baseline) -> dict[str, str]:
     facts = {"command": report.command}
+    if original := report.reference:
+        facts["model size"] = f"{original.bytes:,} bytes"
+        facts |= {"model hash": original.digest} if original.digest else {}
+    if report.drift and report.drift.digest:
+        facts["data hash"] = report.drift.digest
     facts |= _flattened({key: value for key, value in report.config.items() if key != "gates"})
     if report.drift:
         facts["drift data"] = f"{report.drift.samples} samples, {report.drift.data}"

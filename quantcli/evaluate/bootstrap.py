@@ -20,11 +20,13 @@ class Sums:
     def __init__(self, width: int) -> None:
         self._slots = np.zeros((_SLOTS, width))
         self._count = 0
+        self.least = np.full(width, np.inf)
 
     def add(self, rows: Array) -> None:
         """Add one row for each independent sample."""
         np.add.at(self._slots, (self._count + np.arange(len(rows))) % _SLOTS, rows)
         self._count += len(rows)
+        self.least = np.minimum(self.least, rows.astype(float).min(0, initial=np.inf))
 
     @property
     def total(self) -> Array:
@@ -42,6 +44,12 @@ class Sums:
             return None
         low, high = np.percentile(values, [2.5, 97.5])
         return float(low), float(high)
+
+
+def widened(interval: Interval, value: float, copies: float) -> Interval:
+    """The interval for samples of which each stands for `copies` that are not independent."""
+    factor = max(copies, 1) ** 0.5
+    return value + factor * (interval[0] - value), value + factor * (interval[1] - value)
 
 
 @lru_cache(maxsize=2)

@@ -18,6 +18,17 @@ def _class_axis(scores: Array, size: int = 1) -> int | None:
     return axis if scores.ndim and scores.shape[axis] > 1 else None
 
 
+def count(output: Array, size: int) -> int | None:
+    axis = _class_axis(output, size) if output.dtype.kind == "f" else None
+    return None if axis is None else int(output.shape[axis])
+
+
+def as_two(scores: Array, threshold: float) -> Array:
+    """One score for each sample, as the scores of two classes."""
+    x = scores.reshape(-1)
+    return np.stack([np.full_like(x, threshold), x], 1)
+
+
 def predictions(output: Array, size: int) -> Array | None:
     """The classes chosen for a batch of `size` samples; ids and text stand for themselves."""
     if output.dtype.kind != "f":

@@ -1,86 +1,86 @@
 """Comparing a candidate's outputs with the reference's, one batch at a time."""
 
+import hashlib
 import math
-import statistics
-import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 
+from quantcli.data.fingerprint import fingerprint_batches
+from quantcli.data.likeness import Sketches
 from quantcli.evaluate.bootstrap import Sums
 from quantcli.evaluate.metric import Metric
-from quantcli.evaluate.outputs import Outputs, as_array
-from quantcli.evaluate.record import DriftRecord, LatencyRecord, MetricRecord, Origin
+from quantcli.evaluate.outputs import Outputs, Results, members_of
+from quantcli.evaluate.record import DriftRecord, Measurements, MetricRecord
+from quantcli.evaluate.rows import matched_rows
 from quantcli.evaluate.tally import Tally
-from quantcli.runtime.samples import Batch
+from quantcli.evaluate.tasks.meter import Meter
+from quantcli.evaluate.tasks.task import Task
+from quantcli.runtime.samples import Batch, Origin
 from quantcli.runtime.session import Session
-from quantcli.system.progress import step, track
-
-_FEWEST_PAIRS, _MOST_PAIRS, _TIMING_SECONDS = 7, 500, 1.0
+from quantcli.system.progress import track
 
 
 def compare(
     reference: Iterable[Outputs],
     candidate: Session,
     batches: Sequence[Batch],
+    task_of: Callable[[Batch, Outputs], Task | None] = lambda *_: None,
     *,
     origin: Origin = "data",
     metrics: Sequence[Metric] = (),
-    seed: int | None = 0,
-) -> DriftRecord:
+    seed: int = 0,
+    sketches: Sketches | None = None,
+) -> Measurements:
     """Measure `candidate` against the reference's outputs for the same `batches`.
 
-    `seed` draws the confidence intervals; a search that needs none passes None.
+    `task_of` is asked once, with the first batch. `sketches` are filled in, to count like samples.
     """
     tallies: dict[str, Tally] = {}
-    scores = [Sums(2) for _ in metrics]
-    samples = 0
+    scores, samples, digest = [Sums(2) for _ in metrics], 0, hashlib.sha256()
+    task = meter = None
     for batch, want in zip(track(batches, "Measuring drift"), reference, strict=True):
-        got = {name: as_array(value) for name, value in candidate.run(batch).items()}
+        got: Outputs = Results(candidate.run(batch))
+        if not tallies:
+            task = task_of(batch, want)
+            tallies, meter = (
+                {name: Tally(name, task) for name in want},
+                Meter(task) if task else None,
+            )
         samples += batch.size
-        for name, array in want.items():
-            if name not in tallies:
-                tallies[name] = Tally(name)
-            tallies[name].add(array, got.get(name), batch)
+        if sketches is not None:
+            sketches.add(batch)
+            digest.update(fingerprint_batches([batch]).encode())
+        if meter:
+            meter.add(want, got, batch)
         for metric, sums in zip(metrics, scores, strict=True):
             sums.add(metric.score(want, got, batch))
-    return DriftRecord(
+        members = members_of(want)
+        want, got = matched_rows(want, got, task.unordered if task else ())
+        for name, tally in tallies.items():
+            tally.add(want[name], got.get(name), batch, members.get(name, ()))
+    independent = (
+        samples if sketches is None else max(1, sketches.independent() * samples // len(sketches))
+    )
+    drift = DriftRecord(
         data=origin,
         samples=samples,
-        outputs=tuple(tally.result(seed) for tally in tallies.values()),
+        independent_samples=independent,
+        digest=None if sketches is None else digest.hexdigest()[:16],
+        outputs=tuple(tally.result(seed, samples / independent) for tally in tallies.values()),
         metrics=tuple(_mean(m, sums, seed) for m, sums in zip(metrics, scores, strict=True)),
+    )
+    return Measurements(
+        drift=drift, task=meter.result(seed, samples, independent) if meter else None
     )
 
 
-def _mean(metric: Metric, sums: Sums, seed: int | None) -> MetricRecord:
+def _mean(metric: Metric, sums: Sums, seed: int) -> MetricRecord:
     total, weight = sums.total
     known = weight > 0 and math.isfinite(total)
     return MetricRecord(
         name=metric.name,
         output=metric.gate.output,
         value=total / weight if known else None,
-        interval=sums.interval(np.divide, seed) if known and seed is not None else None,
-    )
-
-
-def measure_latency(reference: Session, candidate: Session, batch: Batch) -> LatencyRecord:
-    """Time the two in turns, so that a busy machine slows both alike."""
-
-    def seconds(session: Session) -> float:
-        start = time.perf_counter()
-        session.run(batch)
-        return time.perf_counter() - start
-
-    with step("Timing both models"):
-        seconds(reference), seconds(candidate)  # the first run allocates
-        pairs: list[tuple[float, float]] = []
-        end = time.perf_counter() + _TIMING_SECONDS
-        while len(pairs) < _FEWEST_PAIRS or (
-            len(pairs) < _MOST_PAIRS and time.perf_counter() < end
-        ):
-            pairs.append((seconds(reference), seconds(candidate)))
-    return LatencyRecord(
-        before_ms=1000 * statistics.median(before for before, _ in pairs),
-        after_ms=1000 * statistics.median(after for _, after in pairs),
-        ratio=statistics.median(after / before for before, after in pairs),
+        interval=sums.interval(np.divide, seed) if known else None,
     )

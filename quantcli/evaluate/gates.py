@@ -6,7 +6,15 @@ from typing import Any
 
 from quantcli.config.gates import Gates, OutputGates
 from quantcli.evaluate.metric import metric_name
-from quantcli.evaluate.record import DriftRecord, Interval, Measurements, OutputDrift, Verdict
+from quantcli.evaluate.record import (
+    DriftRecord,
+    Interval,
+    Measurements,
+    OutputDrift,
+    TaskRecord,
+    Verdict,
+)
+from quantcli.evaluate.trust import FEWEST_SAMPLES
 
 _MEASURE_OF = {
     "min_sqnr_db": "sqnr_db",
@@ -21,8 +29,6 @@ _WHY_MISSING = {
     "accuracy_drop": "the data has no labels that fit the output",
 }
 _NO_DATA = "drift was not measured"
-# A bootstrap over fewer samples is too narrow to trust.
-_FEWEST_SAMPLES = 8
 
 
 def judge(gates: Gates, measured: Measurements) -> tuple[Verdict, ...]:
@@ -34,16 +40,18 @@ def judge(gates: Gates, measured: Measurements) -> tuple[Verdict, ...]:
         "min_integer_share": (share, "no weighted layer's kernel is known"),
         "max_latency_ratio": (latency, "the models were not timed"),
     }
-    verdicts = list(judge_drift(gates, measured.drift))
+    verdicts = list(judge_drift(gates, measured))
     for gate, (value, why) in whole.items():
         if (limit := getattr(gates, gate)) is not None:
             verdicts.append(verdict(gate, limit, value, gate.startswith("min"), why))
     return tuple(verdicts)
 
 
-def judge_drift(gates: Gates, drift: DriftRecord | None) -> tuple[Verdict, ...]:
+def judge_drift(gates: Gates, measured: Measurements | None) -> tuple[Verdict, ...]:
     """The verdicts that depend on the outputs alone, which higher precision can mend."""
-    return (*_output_verdicts(gates, drift), *_metric_verdicts(gates, drift))
+    drift = measured.drift if measured else None
+    on_task = _task_verdicts(gates, measured or Measurements())
+    return (*on_task, *_output_verdicts(gates, drift), *_metric_verdicts(gates, drift))
 
 
 def needs_data(gates: Gates) -> list[str]:
@@ -82,6 +90,7 @@ def verdict(
 
 def outputs_for(measure: str, outputs: Sequence[OutputDrift]) -> Sequence[OutputDrift]:
     """The outputs that a general gate concerns: those of its kind, else all of them."""
+    outputs = [output for output in outputs if not output.state]
     outputs = [output for output in outputs if output.kind != "empty"] or outputs
     if measure not in _ON_CLASSES:
         return [output for output in outputs if output.kind == "float"] or outputs
@@ -90,6 +99,34 @@ def outputs_for(measure: str, outputs: Sequence[OutputDrift]) -> Sequence[Output
         return classifiers
     labelled = [o for o in classifiers if o.accuracy_drop is not None or o.problem]
     return labelled or classifiers
+
+
+def _task_verdicts(gates: Gates, measured: Measurements) -> Iterator[Verdict]:
+    task = measured.task or TaskRecord(name="", reason="")
+    few = measured.drift is not None and measured.drift.independent < FEWEST_SAMPLES
+    why = task.problem or (f"it is for language models, not {task.name}" if task.name else _NO_DATA)
+    if gates.min_agreement is not None:
+        unknown = "the model's task is not known; name it with --task"
+        yield verdict(
+            "min_agreement",
+            gates.min_agreement,
+            task.agreement,
+            True,
+            unknown if task.name == "none" else why,
+            task.interval,
+            few,
+        )
+    if gates.max_kl is not None:
+        yield verdict("max_kl", gates.max_kl, task.kl, False, why, task.kl_interval, few)
+    if gates.max_perplexity_ratio is not None:
+        before, after = task.perplexity_before, task.perplexity_after
+        ratio, why = (
+            after / before if before and after else None,
+            why if task.kl is None else "the model predicts no next token",
+        )
+        yield verdict(
+            "max_perplexity_ratio", gates.max_perplexity_ratio, ratio, False, why, None, few
+        )
 
 
 def _output_verdicts(gates: Gates, drift: DriftRecord | None) -> Iterator[Verdict]:
@@ -104,7 +141,7 @@ def _output_verdicts(gates: Gates, drift: DriftRecord | None) -> Iterator[Verdic
                 limits[name] = limit
         for key, limit in limits.items():
             if drift and key in outputs:
-                yield _on_output(gate, limit, outputs[key], drift.samples)
+                yield _on_output(gate, limit, outputs[key], drift.independent)
             else:
                 why = "the model has no such output" if outputs else _NO_DATA
                 yield verdict(gate, limit, None, True, why, output=key)
@@ -116,7 +153,7 @@ def _on_output(gate: str, limit: float, output: OutputDrift, samples: int) -> Ve
     if measure in ("sqnr_db", "cosine") and output.parts:
         worst = min(output.parts, key=lambda part: getattr(part, measure))
         value, interval, note = getattr(worst, measure), None, f"its worst part, {worst.where}"
-    few = samples < _FEWEST_SAMPLES
+    few = samples < FEWEST_SAMPLES
     if measure in _ON_CLASSES and interval and interval[0] == interval[1]:
         # The rule of three: no miss in n samples shows only that the rate is under 3 / n.
         perfect = 1.0 if measure == "top1_agreement" else 0.0
@@ -138,6 +175,6 @@ def _metric_verdicts(gates: Gates, drift: DriftRecord | None) -> Iterator[Verdic
                     side == "min",
                     "the metric gave NaN or infinity" if found else _NO_DATA,
                     found.interval if found else None,
-                    drift is not None and drift.samples < _FEWEST_SAMPLES,
+                    drift is not None and drift.independent < FEWEST_SAMPLES,
                     output=gate.output,
                 )

@@ -15,9 +15,10 @@ from quantcli import __version__
 from quantcli.config.schema import Config
 from quantcli.evaluate.baseline import Baseline
 from quantcli.evaluate.metric import Metric
-from quantcli.evaluate.record import Origin, Verdict
+from quantcli.evaluate.record import Verdict
+from quantcli.evaluate.tasks.task import Task
 from quantcli.graph.load import Source
-from quantcli.runtime.samples import Batch
+from quantcli.runtime.samples import Batch, Origin
 from quantcli.runtime.session import Runtime
 
 VERSIONS = {
@@ -50,11 +51,11 @@ class Draft:
     model: ir.Model
     batches: Sequence[Batch] = ()
     origin: Origin = "data"
-    # Without it the original is not loaded, and the model is run on one batch only.
+    # Without it the model is only run and timed, on one batch.
     measure_drift: bool = True
     # Where the runtime cannot load the original, neither is loaded.
     runnable: bool = True
-    timed: bool = False
+    task: Task | None = None
     verdicts: Sequence[Verdict] = ()
     warnings: Sequence[str] = ()
     alerts: Sequence[str] = ()

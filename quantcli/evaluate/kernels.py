@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable
 from pathlib import Path
 
+import numpy as np
 import onnx
 import onnx_ir as ir
 from onnx_ir.passes.common import InlinePass
@@ -13,6 +14,8 @@ from quantcli.evaluate.record import Kernel, KernelRecord, LayerKernel
 from quantcli.graph.edit import operand
 from quantcli.graph.layers import KINDS, Layer, constant_origins, kernel_of, weighted_layers
 
+_LOOKUPS = ("EmbedLayerNormalization", "RotaryEmbedding", "GroupQueryAttention")
+_SMALLEST_WEIGHT = 1024
 # What the runtime's passes append to the names of the nodes that they replace.
 _SUFFIX = re.compile(r"(_token_\d+|_nhwc|/MatMulAddFusion/?|_quant)+$")
 
@@ -35,16 +38,46 @@ def read_kernels(model: ir.Model, optimized: Path | None) -> KernelRecord:
         fused = _match(layers, weighted_layers(executed))
     kernels = [(x, fused.get(x.node) or _as_written(x)) for x in layers]
     integer = [layer.weights for layer, kernel in kernels if kernel == "integer"]
-    total = sum(layer.weights for layer in layers)
+    others = _other_weights(model, layers)
+    total = sum(layer.weights for layer in layers) + others
     return KernelRecord(
         integer_layers=len(integer),
         integer_share=sum(integer) / total if total else None,
+        other_weights=others,
         dynamic=_has_dynamic_scales(executed),
         layers=tuple(
             LayerKernel(name=x.name, op_type=x.op_type, weights=x.weights, kernel=kernel)
             for x, kernel in kernels
         ),
     )
+
+
+def _other_weights(model: ir.Model, layers: list[Layer]) -> int:
+    """Stored matrices that are neither tables nor part of a known layer, such as fused experts."""
+    origins, nodes = constant_origins(model), {layer.node for layer in layers}
+    known, read = set[ir.Value](), set[ir.Value]()
+    for node in model.graph.all_nodes():
+        given = {origins[value].stored for value in node.inputs if value in origins}
+        if node in nodes or node.metadata_props.keys() & {"quantcli.table"} or _looks_up(node):
+            known |= given
+        elif node.outputs[0] not in origins:
+            read |= given
+    tensors = (value.const_value for value in read - known)
+    return sum(x.size for x in tensors if x is not None and _is_weight(x))
+
+
+def _looks_up(node: ir.Node) -> bool:
+    """Whether it reads rows of a table, and not whole matrices to multiply by."""
+    as_weights = any(kernel_of(reader) and index == 1 for reader, index in node.outputs[0].uses())
+    return (node.op_type.startswith("Gather") and not as_weights) or node.op_type in _LOOKUPS
+
+
+def _is_weight(tensor: ir.TensorProtocol) -> bool:
+    """A mask has only a value or two, and indices are wide integers."""
+    matrix = sum(size > 1 for size in tensor.shape.numpy()) > 1 and tensor.size >= _SMALLEST_WEIGHT
+    if not matrix or not (tensor.dtype.is_floating_point() or tensor.dtype.bitwidth <= 8):
+        return False
+    return len(np.unique(tensor.numpy().flat[:: 1 + tensor.size // 997].astype(float))) > 2
 
 
 def _as_written(layer: Layer) -> Kernel:

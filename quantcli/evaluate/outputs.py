@@ -15,6 +15,22 @@ from quantcli.system.scratch import nameless_file
 Outputs = Mapping[str, Array]
 
 
+class Results(dict[str, Array]):
+    """Outputs by name. A sequence is one array, and `members` has the sizes of its members."""
+
+    def __init__(self, values: Mapping[str, Any]) -> None:
+        super().__init__({name: as_array(value) for name, value in values.items()})
+        self.members: dict[str, list[int]] = {
+            name: [np.size(member) for member in value]
+            for name, value in values.items()
+            if isinstance(value, list) and all(isinstance(member, np.ndarray) for member in value)
+        }
+
+
+def members_of(outputs: Outputs) -> dict[str, list[int]]:
+    return outputs.members if isinstance(outputs, Results) else {}
+
+
 def as_array(value: Any) -> Array:
     """Any onnxruntime result as one array: a tensor, a sequence or an absent optional."""
     if value is None:
@@ -31,7 +47,7 @@ def as_array(value: Any) -> Array:
 def run_outputs(session: Session, batches: Iterable[Batch]) -> Iterator[Outputs]:
     """The outputs for each batch, computed as they are asked for."""
     for batch in batches:
-        yield {name: as_array(value) for name, value in session.run(batch).items()}
+        yield Results(session.run(batch))
 
 
 class Recording:
@@ -39,18 +55,20 @@ class Recording:
 
     def __init__(self, outputs: Iterable[Outputs]) -> None:
         self._file = nameless_file(self)
-        self._index: list[tuple[int, tuple[str, ...]]] = []
+        self._index: list[tuple[int, tuple[str, ...], dict[str, list[int]]]] = []
         for named in outputs:
-            self._index.append((self._file.tell(), tuple(named)))
+            self._index.append((self._file.tell(), tuple(named), members_of(named)))
             with writing("a scratch copy of the outputs (TMPDIR chooses the folder)"):
                 for array in named.values():
                     np.save(self._file, array, allow_pickle=False)
                 self._file.flush()
 
-    def __iter__(self) -> Iterator[Outputs]:
-        for offset, names in self._index:
+    def __iter__(self) -> Iterator[Results]:
+        for offset, names, members in self._index:
             self._file.seek(offset)
-            yield {name: np.load(self._file) for name in names}
+            outputs = Results({name: np.load(self._file) for name in names})
+            outputs.members = members
+            yield outputs
 
 
 def record_outputs(session: Session, batches: Sequence[Batch]) -> Recording:

@@ -4,11 +4,14 @@ Pooled SQNR is ruled by the largest values, so the small ones can be ruined unse
 grouped by their peak in the reference, and split only at a clear gap.
 """
 
+from dataclasses import dataclass
+
 import numpy as np
 
 from quantcli.evaluate.error import cosine, decibels, powers
 from quantcli.evaluate.record import PartRecord
 from quantcli.numerics.arrays import Array
+from quantcli.numerics.masks import without_masks
 
 _GAP = 10.0
 _MOST_CHANNELS = 8192
@@ -21,24 +24,36 @@ class Channels:
     """Power and range for each index along one axis, as long as its length stays the same."""
 
     def __init__(self, shape: tuple[int, ...], axis: int) -> None:
-        self._axis, self._rank, self._length = axis, len(shape), shape[axis]
+        self.axis, self._rank, self._length = axis, len(shape), shape[axis]
         self._usable = 2 <= self._length <= _MOST_CHANNELS
         length = self._length if self._usable else 0
         self._powers = np.zeros((length, 3))
-        self._low, self._high = np.zeros(length), np.zeros(length)
+        self._low, self._high, self._total = np.zeros((3, length))
         self._values = 0
 
     def add(self, tensors: tuple[Array, Array, Array]) -> None:
         reference = tensors[0]
-        self._usable &= reference.ndim == self._rank and reference.shape[self._axis] == self._length
+        self._usable &= reference.ndim == self._rank and reference.shape[self.axis] == self._length
         if self._usable:
-            others = tuple(axis for axis in range(self._rank) if axis != self._axis)
-            self._powers += powers(tensors, self._axis)
+            others = tuple(axis for axis in range(self._rank) if axis != self.axis)
+            self._powers += powers(tensors, self.axis)
             self._low = np.minimum(self._low, reference.min(others))
             self._high = np.maximum(self._high, reference.max(others))
+            self._total += reference.sum(others, dtype=np.float64)
             self._values += reference.size // self._length
 
+    def variation(self) -> float | None:
+        """The power about each channel's mean."""
+        scores = self._low.min(initial=0) >= 0 and self._high.max(initial=0) <= 1
+        if not self._usable or self._values < _ENOUGH_VALUES or scores:
+            return None
+        return float(self._powers[:, 0].sum() - self._total @ self._total / self._values)
+
     def parts(self) -> list[PartRecord]:
+        peaks = np.maximum(-self._low, self._high)
+        return [self._part(group, peaks) for group in self.groups()]
+
+    def groups(self) -> list[Array]:
         """The groups of channels, or nothing where they all share one range."""
         if not self._usable:
             return []
@@ -59,7 +74,7 @@ class Channels:
             return []
         if not any(self._is_field(group, scores) for group in groups[:-1]):
             return []
-        return [self._part(group, peaks) for group in sorted(groups, key=lambda group: group[0])]
+        return sorted(groups, key=lambda group: group[0])
 
     def _is_field(self, group: Array, scores: Array) -> bool:
         """Whether quiet channels were put there by design, unlike an embedding's weak ones."""
@@ -76,7 +91,7 @@ class Channels:
         spans = [f"{run[0]}:{run[-1] + 1}" if len(run) > 1 else f"{run[0]}" for run in runs]
         index = "|".join(spans[:3]) + ("|..." if len(spans) > 3 else "")
         return PartRecord(
-            where=f"[..., {index}]" if self._axis == self._rank - 1 else f"[:, {index}]",
+            where=f"[..., {index}]" if self.axis == self._rank - 1 else f"[:, {index}]",
             peak=float(peaks[group].max()),
             sqnr_db=float(decibels(signal, noise)),
             cosine=float(cosine(signal, candidate, noise)),
@@ -87,3 +102,27 @@ def channel_axes(shape: tuple[int, ...]) -> list[Channels]:
     """The axes along which models join unlike things: the second and the last."""
     axes = {min(1, len(shape) - 1), len(shape) - 1} if shape else set()
     return [Channels(shape, axis) for axis in sorted(axes)]
+
+
+@dataclass(frozen=True)
+class Groups:
+    """Indices along `axis`, which has to keep its `length`."""
+
+    axis: int
+    length: int
+    groups: list[Array]
+
+    def take(self, x: Array, group: Array) -> Array:
+        return (
+            x.take(group, self.axis) if x.shape[self.axis : self.axis + 1] == (self.length,) else x
+        )
+
+
+def groups_of(x: Array) -> Groups | None:
+    """The parts that one batch of an output shows."""
+    for channels in channel_axes(x.shape) if x.dtype.kind == "f" and x.size else ():
+        plain = np.nan_to_num(without_masks(x, x)[0])
+        channels.add((plain, plain, plain))
+        if groups := channels.groups():
+            return Groups(channels.axis, x.shape[channels.axis], groups)
+    return None

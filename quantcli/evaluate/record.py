@@ -4,17 +4,17 @@ from typing import Literal
 
 from pydantic import Field
 
+from quantcli.runtime.samples import Origin
 from quantcli.system.record import Record
 
 SCHEMA_VERSION = 1
 
-Origin = Literal["eval_data", "held_out", "calibration", "data", "generated"]
 Kernel = Literal["integer", "weight_only", "simulated", "float"]
 Interval = tuple[float, float]
 
 
 class PartRecord(Record):
-    """Channels of one output whose values are on a scale of their own."""
+    """Channels or members of an output on a scale of their own, or all without their offset."""
 
     where: str
     """The channels as an index, such as `[..., 4:84]`."""
@@ -30,6 +30,12 @@ class OutputDrift(Record):
     kind: Literal["float", "integer", "text", "empty"] = "float"
     classifier: bool = False
     """Whether the output looks like class scores or class ids."""
+    state: bool = False
+    """Whether it is a cache or a recurrent state, which no general gate concerns."""
+    unordered: bool = False
+    """Whether its rows were matched first, since their order may change."""
+    classes: int | None = None
+    """How many classes a classifier's output tells apart."""
     sqnr_db: float | None = None
     cosine: float | None = None
     max_abs_error: float | None = None
@@ -69,8 +75,74 @@ class DriftRecord(Record):
     data: Origin
     """Which data this was measured on."""
     samples: int
+    independent_samples: int | None = None
+    """Copies of a sample, and the frames of one clip, count once."""
+    digest: str | None = None
+    """A hash of the samples."""
     outputs: tuple[OutputDrift, ...]
     metrics: tuple[MetricRecord, ...] = ()
+
+    @property
+    def independent(self) -> int:
+        return self.independent_samples or self.samples
+
+
+class ClassRecord(Record):
+    """The boxes or pixels of one class."""
+
+    name: str
+    kept: int
+    lost: int
+    new: int
+
+
+class Answer(Record):
+    """What one model made of a sample."""
+
+    text: str
+    boxes: tuple[tuple[float, float, float, float, str], ...] = ()
+    """Left, top, right and bottom as shares of the picture, and a label."""
+    mask: str | None = None
+    """A PNG, as a data URL."""
+
+
+class ChangedSample(Record):
+    """A sample on which the two models differ much."""
+
+    source: str
+    picture: str | None = None
+    """A small JPEG of the input, as a data URL."""
+    before: Answer
+    after: Answer
+
+
+class TaskRecord(Record):
+    """What the model does, and how far the candidate agrees with the original on that."""
+
+    name: str
+    reason: str
+    """Why the model was taken for this."""
+    outputs: tuple[str, ...] = ()
+    measure: str | None = None
+    """What `agreement` is, in words."""
+    agreement: float | None = None
+    interval: Interval | None = None
+    problem: str | None = None
+    """Why the data shows little or nothing about the task."""
+    kept: int | None = None
+    lost: int | None = None
+    new: int | None = None
+    """For detection, these three count boxes."""
+    classes: tuple[ClassRecord, ...] = ()
+    worst_cosine: float | None = None
+    mean_cosine: float | None = None
+    character_edits: float | None = None
+    """For each of the original's characters."""
+    kl: float | None = None
+    kl_interval: Interval | None = None
+    perplexity_before: float | None = None
+    perplexity_after: float | None = None
+    changed: tuple[ChangedSample, ...] = ()
 
 
 class LayerKernel(Record):
@@ -88,18 +160,25 @@ class KernelRecord(Record):
 
     integer_layers: int
     integer_share: float | None
-    """By number of weights; null without weighted layers."""
+    """Of all weights in the file that are not tables; null if there are none."""
+    other_weights: int = 0
+    """Those of them that belong to no known layer."""
     dynamic: bool
     """Whether any activation's scale is computed at run time."""
     layers: tuple[LayerKernel, ...]
 
 
 class LatencyRecord(Record):
-    """Medians of paired runs of one batch."""
+    """Medians of paired runs."""
 
     before_ms: float
     after_ms: float
     ratio: float
+    spread: Interval | None = None
+    """The quartiles of the pairs' ratios."""
+    pairs: int | None = None
+    threads: int | None = None
+    note: str = ""
 
 
 class Verdict(Record):
@@ -137,6 +216,7 @@ class Measurements(Record):
     """Everything that gates are judged on."""
 
     size_ratio: float | None = None
+    task: TaskRecord | None = None
     drift: DriftRecord | None = None
     kernels: KernelRecord | None = None
     latency: LatencyRecord | None = None

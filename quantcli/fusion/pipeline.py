@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from quantcli.data.batches import Batches
 from quantcli.data.open import DataSource, open_for
 from quantcli.evaluate.gates import needs_data
 from quantcli.evaluate.job import Draft, Job
@@ -16,9 +17,6 @@ from quantcli.runtime.session import Session
 from quantcli.system.errors import DataError, ModelError
 from quantcli.system.progress import step
 
-# Timing keeps both models loaded, each with a packed copy of its weights.
-_TIMED_BELOW_BYTES = 1 << 30
-
 
 def fuse_and_check(job: Job, data: DataSource | None) -> Draft:
     """The check runs on `data`, or without it on seeded inputs."""
@@ -28,18 +26,15 @@ def fuse_and_check(job: Job, data: DataSource | None) -> Draft:
     reference = Reference(job.source.model, batches, job.runtime) if batches else None
     fused, record = verified(reference, prepared, job.config.fusion)
     check = record.check or Check(status="not_run", detail=obstacle)
-    timed = job.source.stored_bytes < _TIMED_BELOW_BYTES
     unmeasured = _why_not_measured(job, check)
-    too_large = None if timed else "Latency is not measured for a model over 1 GB."
     return Draft(
         fused,
         batches,
-        "generated" if data is None else "data",
+        batches.origin if isinstance(batches, Batches) else "generated",
         measure_drift=not unmeasured,
         runnable=loads,
-        timed=timed,
         verdicts=_verdicts(check),
-        warnings=[note] if (note := unmeasured or too_large) else [],
+        warnings=[unmeasured] if unmeasured else [],
         alerts=_alerts(check),
         sections={"fusion": record.model_copy(update={"check": check})},
     )
@@ -76,9 +71,9 @@ def _why_not_measured(job: Job, check: Check) -> str | None:
     if needs_data(job.config.gates):
         return None
     if is_random(job.source.model):
-        return "Drift and latency are not measured, since the model draws random numbers."
+        return "Drift is not measured, since the model draws random numbers."
     if check.stepwise:
-        return "Drift and latency are not measured, since the outputs amplify rounding."
+        return "Drift is not measured, since the outputs amplify rounding."
     return None
 
 

@@ -1,5 +1,6 @@
 """Read a model file, trusting nothing in it."""
 
+import hashlib
 import logging
 import warnings
 from collections.abc import Iterator, MutableMapping
@@ -14,6 +15,7 @@ from onnx_ir.passes.common import LiftConstantsToInitializersPass
 from quantcli.graph import storage, wire
 from quantcli.graph.external import ExternalData
 from quantcli.system.errors import ModelError, QuantcliError
+from quantcli.system.files import file_hash
 
 # What onnx-ir logs about a damaged graph is said once, by the error that follows.
 logging.getLogger("onnx_ir").addHandler(logging.NullHandler())
@@ -39,6 +41,11 @@ class Source:
     """What onnx's checker has against the model."""
     data_locations: tuple[str, ...] = ()
     """The data files as the model names them."""
+
+    def digest(self) -> str:
+        """A short hash of the files, to tell one model from another."""
+        hashes = "".join(map(file_hash, (self.path, *self.data_files)))
+        return hashlib.sha256(hashes.encode()).hexdigest()[:16]
 
     @property
     def stored_bytes(self) -> int:

@@ -6,6 +6,7 @@ from contextlib import suppress
 from quantcli.config.schema import Config
 from quantcli.data.fingerprint import fingerprint_batches
 from quantcli.evaluate.job import VERSIONS, Draft, Job
+from quantcli.evaluate.tasks.task import Task
 from quantcli.quantize.engine import Engine
 from quantcli.quantize.plan import refusals
 from quantcli.quantize.plan.plan import Plan
@@ -33,11 +34,12 @@ def quantize(job: Job, samples: Samples) -> tuple[Draft, Config]:
 
     # Prepare, fuse, lower and check. Then resolve the settings, and refuse what they cannot give.
     floats = FloatModel(job, samples.fitting or batches)
+    task = floats.task(job) if samples.evaluation else None
     engine = Engine(floats, config, Observing(samples.fitting, job.runtime, config.seed, cache))
     refusals.check_draft(job, engine.draft, engine.tables(engine.draft), bool(samples.fitting))
 
     # Search. Each trial runs the three stages below, and the evaluation samples play no part.
-    validation = _validation(job, samples)
+    validation = _validation(job, task, samples)
     methods, gains = choose_methods(engine, config, validation)
     levels: Levels = {}
     tuned = None
@@ -64,7 +66,8 @@ def quantize(job: Job, samples: Samples) -> tuple[Draft, Config]:
     draft = Draft(
         model,
         batches,
-        samples.origin,
+        samples.evaluation.origin,
+        task=task,
         measure_drift=bool(samples.evaluation),
         verdicts=list(floats.verdicts()),
         warnings=[*samples.notes, *floats.warnings(), *_cautions(job, plan, record)],
@@ -87,11 +90,11 @@ def _cache(job: Job, samples: Samples) -> Cache | None:
     return Cache(job.config.cache, identity)
 
 
-def _validation(job: Job, samples: Samples) -> Validation | None:
+def _validation(job: Job, task: Task | None, samples: Samples) -> Validation | None:
     """With too few samples to set any aside, a check on the fitted ones still catches real harm."""
     batches = samples.validation or samples.fitting[:_FEW_BATCHES]
     searches = requested(job.config)[1] or job.config.tune.enabled
-    return Validation(job, batches) if batches and searches else None
+    return Validation(job, task, batches) if task and batches and searches else None
 
 
 def _cautions(job: Job, plan: Plan, record: CalibrationRecord) -> Iterator[str]:

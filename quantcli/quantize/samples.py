@@ -1,44 +1,64 @@
 """Dividing the data of `calibrate`: to fit on, to check choices on, and to report drift on."""
 
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 
-from quantcli.data.batches import Batches, split
-from quantcli.data.open import DataSource, open_data, open_for
-from quantcli.evaluate.job import Job
-from quantcli.evaluate.record import Origin
-from quantcli.runtime.session import input_specs
+import onnx_ir as ir
 
-_NONE = Batches()
+from quantcli.config.schema import Config
+from quantcli.data.batches import Batches
+from quantcli.data.likeness import Sketches
+from quantcli.data.open import DataSource, open_for
+from quantcli.data.split import split, without_copies
+from quantcli.evaluate.trust import weak_data
+from quantcli.runtime.states import recurrent_inputs
+from quantcli.system.progress import track
+
+_NONE = Batches(origin="generated")
 _VALIDATION_SHARE, _MOST_VALIDATION_SAMPLES = 1 / 8, 64
+# Real sets repeat a few samples, as sentences do in pairs of sentences.
+_SEEN_SHARE = 0.1
 
 
 @dataclass(frozen=True)
 class Samples:
-    """The three sets are disjoint, unless `origin` is "calibration"."""
+    """The three sets are disjoint, unless the origin of `evaluation` is "calibration"."""
 
     fitting: Batches = _NONE
     validation: Batches = _NONE
     evaluation: Batches = _NONE
-    origin: Origin = "generated"
     notes: tuple[str, ...] = ()
 
 
-def open_samples(job: Job, data: DataSource | None, eval_data: DataSource | None) -> Samples:
-    """Open and divide the data. `max_samples` caps `data` alone."""
-    config, specs = job.config, input_specs(job.source.model)
-    evaluation = _NONE
-    origin: Origin = "generated"
+def open_samples(
+    model: ir.Model, config: Config, data: DataSource | None, eval_data: DataSource | None
+) -> Samples:
+    """Open and divide the data, without its copies. `max_samples` caps `data` alone."""
+    evaluation, states = _NONE, recurrent_inputs(model)
     if eval_data is not None:
-        evaluation, origin = open_data(eval_data, specs, config.data, seed=config.seed), "eval_data"
+        uncapped = config.model_copy(update={"max_samples": None})
+        evaluation = replace(open_for(model, eval_data, uncapped), origin="eval_data")
     if data is None:
-        return Samples(evaluation=evaluation, origin=origin)
-    fitting = open_for(job.source.model, data, config)
-    notes = fitting.notes
+        return Samples(evaluation=evaluation)
+    given = open_for(model, data, config)
+    sketches = Sketches(track(given, "Reading the data"), states)
+    notes = [*given.notes, *weak_data(sketches, "--data")]
+    fitting, validation = without_copies(given, sketches), _NONE
     if eval_data is None:
         fitting, evaluation = split(fitting, config.holdout, config.seed)
-        origin = "held_out" if evaluation else "calibration"
-    validation = _NONE
+        evaluation = replace(evaluation, origin="held_out")
+    else:
+        notes += _seen(Sketches(track(evaluation, "Reading the evaluation data")), sketches)
     if config.effort == "balanced":
         share = min(_VALIDATION_SHARE, _MOST_VALIDATION_SAMPLES / fitting.samples)
         fitting, validation = split(fitting, share, config.seed)
-    return Samples(fitting, validation, evaluation or fitting, origin, notes)
+    evaluation = evaluation or replace(fitting, origin="calibration")
+    return Samples(fitting, validation, evaluation, tuple(notes))
+
+
+def _seen(evaluation: Sketches, calibration: Sketches) -> Iterator[str]:
+    if (share := evaluation.seen_in(calibration)) >= _SEEN_SHARE:
+        yield (
+            f"Calibration saw {share:.0%} of --eval-data too, so the drift looks better than it "
+            "will be. Give other samples, or leave --eval-data out."
+        )

@@ -3,7 +3,10 @@
 import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
+
+if TYPE_CHECKING:
+    from quantcli.evaluate.record import ChangedSample
 
 Tone = Literal["plain", "good", "warn", "bad"]
 
@@ -70,7 +73,15 @@ class Histograms:
     items: Sequence[Histogram]
 
 
-Block = Note | Facts | Table | Profile | Histograms
+@dataclass(frozen=True)
+class Comparisons:
+    """Samples, with both models' answers side by side. Only HTML draws it."""
+
+    title: str
+    items: Sequence["ChangedSample"]
+
+
+Block = Note | Facts | Table | Profile | Histograms | Comparisons
 
 
 def number(value: float | None, form: str = ".4g", tone: Tone = "plain") -> Cell:

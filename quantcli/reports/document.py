@@ -6,7 +6,16 @@ from pathlib import PurePath
 
 from quantcli.api.report import Report
 from quantcli.reports.blocks import Block, Facts, Note
-from quantcli.reports.views import calibration, drift, embedding, fusion, gates, inspection, summary
+from quantcli.reports.views import (
+    calibration,
+    drift,
+    embedding,
+    fusion,
+    gates,
+    inspection,
+    summary,
+    task,
+)
 
 
 @dataclass(frozen=True)
@@ -25,7 +34,8 @@ def title_of(report: Report) -> str:
 
 
 def page_of(report: Report) -> Page:
-    facts = summary.facts(report)
+    facts = task.facts(report.task, report.drift) if report.task else []
+    facts += summary.facts(report)
     work: list[Block] = []
     if report.embedding:
         work += embedding.blocks(report.embedding)
@@ -41,7 +51,8 @@ def page_of(report: Report) -> Page:
             facts += inspection.facts(report.inspection)
             work += inspection.contents(report.inspection)
         work += inspection.quantization(report.inspection, report.kernels)
-    measured = drift.blocks(report.drift) if report.drift else []
+    measured = task.blocks(report.task) if report.task else []
+    measured += drift.blocks(report.drift) if report.drift else []
     return Page(
         title_of(report),
         summary.verdict(report),

@@ -3,12 +3,13 @@
 import html
 import re
 from collections.abc import Iterator, Sequence
+from itertools import accumulate
 
 from quantcli.reports.blocks import Block, Cell, Facts, Note, Table, as_cell, is_numeric, visible
 from quantcli.reports.document import Page
 
 # A comment on GitHub holds 65,536 characters.
-_MOST_ROWS = 40
+_MOST_BYTES, _MOST_ROWS = 60_000, 40
 _MARKS = {"good": "✅ ", "warn": "⚠️ ", "bad": "❌ ", "plain": ""}
 _FIGURE = re.compile(r"[-+\d.,%e> ]*")
 # An underscore inside a word is not emphasis, and escaping it makes the source hard to read.
@@ -22,11 +23,20 @@ def render(page: Page) -> str:
     parts = [
         f"## {escaped(page.title)}",
         f"{_MARKS[page.verdict.tone]}**{escaped(page.verdict.text).strip()}**",
-        *(f"> {_MARKS[note.tone]}{escaped(note.text)}" for note in page.warnings),
     ]
-    for block in page.blocks:
-        parts += _paragraphs(block)
+    warnings = [f"> {_MARKS[note.tone]}{escaped(note.text)}" for note in page.warnings]
+    parts += _within(warnings, _MOST_BYTES // 3)
+    blocks = ("\n\n".join(_paragraphs(block)) for block in page.blocks)
+    parts += _within(list(filter(None, blocks)), _MOST_BYTES - len("".join(parts).encode()))
     return "\n\n".join(parts) + "\n"
+
+
+def _within(parts: list[str], room: int) -> list[str]:
+    """As many of the first `parts` as fit, and a line about the others."""
+    sizes = accumulate(len(part.encode()) + 2 for part in parts)
+    kept = [part for part, size in zip(parts, sizes, strict=True) if size <= room]
+    left = len(parts) - len(kept)
+    return kept + [f"_{left} more left out for length; the JSON has them all._"] * bool(left)
 
 
 def escaped(text: str) -> str:
@@ -41,11 +51,13 @@ def _paragraphs(block: Block) -> Iterator[str]:
     elif isinstance(block, Facts):
         yield "\n".join(f"- **{escaped(k)}:** {escaped(as_cell(v).text)}" for k, v in block.rows)
     elif isinstance(block, Table) and block.rows:
-        shown = block.rows[: block.brief]
+        shown = block.rows[: block.brief][:_MOST_ROWS]
         if shown:
             yield f"### {escaped(block.title)}"
             yield _table(block, shown, block.brief_columns)
-        if len(shown) < len(block.rows):
+        if len(shown) == _MOST_ROWS < len(block.rows):
+            yield f"_{len(shown)} of {len(block.rows):,} rows; the JSON has them all._"
+        elif len(shown) < len(block.rows):
             rows = block.rows[:_MOST_ROWS]
             count = (
                 f"{len(rows)} of {len(block.rows)}" if len(rows) < len(block.rows) else len(rows)

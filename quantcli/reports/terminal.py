@@ -3,7 +3,8 @@
 import errno
 import math
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 
 from rich.cells import cell_len
@@ -48,16 +49,23 @@ def console(stderr: bool = False) -> Console:
 
 
 def show_report(report: Report, verbose: bool = False, quiet: bool = False) -> None:
-    """Results on stdout; then the warnings, where they are seen last, on stderr."""
+    """Results on stdout, then the warnings on stderr, and the verdict as the last line."""
     errors = console(stderr=True)
     with errors.capture() as warnings:
         _show_warnings(report, errors, quiet or not sys.stdout.isatty())
+    pending = [warnings.get()]
+
+    def warn() -> None:
+        with suppress(OSError):
+            print(*pending, end="", file=errors.file, flush=True)
+        pending.clear()
+
     try:
         if not quiet:
-            below = warnings.get().count("\n") if errors.is_terminal else 0
-            show_page(page_of(report), console(), verbose, below)
+            below = pending[0].count("\n") if errors.is_terminal else 0
+            show_page(page_of(report), console(), verbose, below, warn)
     finally:
-        print(warnings.get(), end="", file=errors.file, flush=True)
+        warn()
 
 
 def _show_warnings(report: Report, errors: Console, with_gates: bool) -> None:
@@ -75,8 +83,14 @@ def _show_warnings(report: Report, errors: Console, with_gates: bool) -> None:
         errors.print(visible(f"Gate failed: {gate.title}: {finding(gate)}"), soft_wrap=True)
 
 
-def show_page(page: Page, target: Console, verbose: bool = False, below: int = 0) -> None:
-    """The blocks, then the verdict. On a terminal they fit one screen with `below` more lines."""
+def show_page(
+    page: Page,
+    target: Console,
+    verbose: bool = False,
+    below: int = 0,
+    interject: Callable[[], None] = lambda: None,
+) -> None:
+    """The blocks, the `below` lines of `interject`, and the verdict: on a terminal, one screen."""
     verdict = list(_lines(page.verdict, target, verbose))
     if verbose or not target.is_terminal:
         show_blocks([*page.blocks, *page.details] if verbose else page.blocks, target, verbose)
@@ -84,6 +98,7 @@ def show_page(page: Page, target: Console, verbose: bool = False, below: int = 0
     else:
         room = target.height - _PROMPT_LINES - below - len(verdict)
         target.print(Text("\n").join(_fitted(page.blocks, target, room)), soft_wrap=True)
+    interject()
     target.print(Text("\n").join(verdict), style="bold", soft_wrap=True)
 
 

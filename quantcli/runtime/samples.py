@@ -1,14 +1,16 @@
 """What flows into a model. A data set is a `Sequence[Batch]`, usually read lazily."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
 from quantcli.numerics.arrays import Array
 
 Feeds = Mapping[str, Array]
+# Which data something is measured on.
+Origin = Literal["eval_data", "held_out", "calibration", "data", "generated"]
 
 
 @dataclass(frozen=True)
@@ -29,3 +31,10 @@ class Batch:
     size: int
     source: str
     labels: Array | None = None
+    # Where each sample came from, if that is known.
+    sources: Sequence[str] = ()
+
+    def source_of(self, index: int) -> str:
+        if index < len(self.sources):
+            return self.sources[index]
+        return self.source if self.size == 1 else f"{self.source} (sample {index})"

@@ -1,5 +1,6 @@
 """Running a model in onnxruntime."""
 
+import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,6 +17,7 @@ from quantcli.system.errors import ConfigError, ModelError, QuantcliError
 from quantcli.system.threads import cores
 
 _FATAL_ONLY = 4
+_RUNS_KEPT = 500
 # Packing weights for speed makes a private copy of them, which a large model cannot afford.
 _UNPACKED_FROM_BYTES = 1 << 30
 _HUGE_TENSOR_BYTES = 256 << 20
@@ -98,12 +100,16 @@ class Session:
                 f"onnxruntime could not start {runtime.provider}. Check its drivers and libraries, "
                 "or choose another --provider."
             )
+        self.threads, self.seconds = runtime.cores, list[float]()  # of its first runs, and the last
         self.output_names: list[str] = [output.name for output in self._session.get_outputs()]
 
     def run(self, batch: Batch, outputs: Sequence[str] | None = None) -> dict[str, Array]:
         names = list(self.output_names if outputs is None else outputs)
         try:
-            return dict(zip(names, self._session.run(names, dict(batch.feeds)), strict=True))
+            start = time.perf_counter()
+            results = self._session.run(names, dict(batch.feeds))
+            self.seconds[_RUNS_KEPT:] = [time.perf_counter() - start]
+            return dict(zip(names, results, strict=True))
         except Exception as error:
             raise ModelError(
                 f"The model fails on {batch.source}: {_brief(error)}. "

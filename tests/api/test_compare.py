@@ -111,7 +111,7 @@ def baseline(folder):
 
 def test_a_run_equals_its_own_baseline(folder, baseline):
     report = compare(folder, "qdq.onnx", gates={"baseline": baseline, "tolerance": {"sqnr_db": 0}})
-    assert report.passed and len(report.gates) == 4 and report.changes == ()
+    assert report.passed and len(report.gates) == 5 and report.changes == ()
 
 
 def test_a_regression_fails_unless_it_is_tolerated(folder, baseline):

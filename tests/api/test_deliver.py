@@ -129,10 +129,10 @@ def test_outputs_that_outweigh_the_model_are_not_kept(delivering, alive, monkeyp
     assert alive == [1, 2]
 
 
-def test_the_original_need_not_be_loaded(delivering, alive):
-    assert delivering(1.1, measure_drift=False).report.drift is None
-    assert alive == [1]
-    assert delivering(1.0, runnable=False).output.exists() and alive == [1]
+def test_without_drift_the_original_is_only_timed(delivering, alive):
+    report = delivering(1.1, measure_drift=False).report
+    assert report.drift is None and report.latency.ratio > 0 and alive == [1, 1]
+    assert delivering(1.0, runnable=False).output.exists() and alive == [1, 1]
 
 
 def test_a_latency_gate_times_both_models(delivering):

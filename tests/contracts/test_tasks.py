@@ -1,31 +1,66 @@
-"""What every task in the registry has to do, given a model of its kind in `EXAMPLES`."""
+"""What every task in the registry has to do, given models of its kind in tests/tasks.py."""
 
 import numpy as np
+import onnx
 import pytest
 
+import quantcli
 from quantcli import registry
 from quantcli.evaluate.tasks import recognise
-from tests.nets import Net, run
+from quantcli.evaluate.tasks.evidence import Evidence
+from quantcli.runtime.samples import Batch
+from tests.nets import run
+from tests.tasks import EXAMPLES
 
 
-def denoiser():
-    net = Net("denoiser")
-    net.output(net.conv(net.image(), 4, 4))
-    return net
+@pytest.fixture(params=[(k, i) for k in registry.TASKS for i in range(len(EXAMPLES[k]))], ids=str)
+def example(request):
+    name, index = request.param
+    return name, EXAMPLES[name][index]()
 
 
-EXAMPLES = {"none": denoiser}
+def disturbed(net, level):
+    """The model with noise on its weights."""
+    model, rng = net.proto(), np.random.default_rng(0)
+    layers = (node for node in model.graph.node if node.op_type in ("Conv", "MatMul"))
+    weights = {node.input[1] for node in layers}
+    for tensor in (x for x in model.graph.initializer if x.name in weights):
+        x = onnx.numpy_helper.to_array(tensor)
+        tensor.raw_data = (x + rng.normal(0, level * x.std(), x.shape)).astype("f4").tobytes()
+    return model
 
 
-@pytest.mark.parametrize("name", registry.TASKS)
-def test_its_loss_is_zero_for_the_original_and_grows_with_the_noise(name):
-    net, rng = EXAMPLES[name](), np.random.default_rng(0)
-    task, (want,) = recognise(net.ir()), run(net.proto(), net.batches(1))
-    assert type(task) is registry.load(registry.TASKS[name])
-    noise = {key: rng.normal(0, x.std(), x.shape).astype(x.dtype) for key, x in want.items()}
+def test_its_loss_is_zero_for_the_original_and_grows_with_the_noise(example):
+    (name, net), (feeds,) = example, example[1].batches(1)
+    batch, (want,) = Batch(feeds, net.sizes["batch"][0], "batch"), run(net.proto(), [feeds])
+    task = recognise(Evidence(net.ir(), batch, want))
+    assert task.name == name and task.reason
     losses = [
-        task.loss(want, {key: x + level * noise[key] for key, x in want.items()}).sum(0)
-        for level in (0, 0.01, 0.1)
+        task.loss(want, run(disturbed(net, x), [feeds])[0], batch).sum(0) for x in (0, 0.01, 0.1)
     ]
     assert losses[0][1] == 0 < losses[1][1] < losses[2][1]
     assert all(signal > 0 for signal, _ in losses)
+
+
+def test_its_agreement_is_one_for_the_original_and_gates_a_ruined_model(example, tmp_path):
+    name, net = example
+    source, gates = net.save(tmp_path), {"min_agreement": 0.8}
+    onnx.save(disturbed(net, 1.5), tmp_path / "ruined.onnx")
+    same, ruined = (
+        quantcli.compare(source, other, tmp_path / "calib", gates=gates, task=task).report
+        for other, task in ((source, "auto"), (tmp_path / "ruined.onnx", name))
+    )
+    assert same.task.name == ruined.task.name == name
+    assert ruined.alerts and not ruined.passed
+    if name == "none":
+        assert not same.passed and "--task" in same.gates[0].note
+    else:
+        assert same.passed and (same.task.agreement, same.task.changed, same.alerts) == (1, (), ())
+        assert ruined.task.interval[0] <= ruined.task.agreement <= ruined.task.interval[1] < 0.9
+        assert ruined.task.changed[0].before != ruined.task.changed[0].after
+
+
+def test_it_is_quantized_without_an_alarm(example, tmp_path):
+    name, net = example
+    report = quantcli.calibrate(net.save(tmp_path), tmp_path / "calib", tmp_path / "q.onnx").report
+    assert (report.task.name, report.alerts) == (name, ())

@@ -5,8 +5,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from quantcli.data.batches import split
 from quantcli.data.open import notes_of
+from quantcli.data.split import split
 from quantcli.system.errors import DataError
 from tests.data.specs import labels_in, numbered, numbers_in, opened, spec
 

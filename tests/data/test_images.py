@@ -7,8 +7,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
 
+from quantcli.config.data import Data
 from quantcli.data import images
-from quantcli.data.open import notes_of
+from quantcli.data.open import notes_of, open_data
+from quantcli.runtime.samples import InputSpec
 from quantcli.system.errors import DataError
 from tests.data.specs import labels_in, opened, spec
 
@@ -185,3 +187,21 @@ def test_a_csv_labels_a_set_in_one_file_row_by_row(tmp_path):
     (tmp_path / "l.csv").write_text("4\n2\n1\n")
     batches = opened(tmp_path / "x.npy", RGB, labels=tmp_path / "l.csv")
     assert batches[0].labels is None and "3 labels for the 2 samples" in notes_of(batches)[0]
+
+
+@pytest.mark.parametrize(("dtype", "white"), [("f4", 1), ("f4", 255), ("u2", 65535), ("i4", 65535)])
+def test_deep_pictures_keep_their_brightness_and_precision(tmp_path, dtype, white):
+    levels = np.linspace(0, 1, 64).reshape(8, 8)
+    Image.fromarray((levels * white).astype(dtype)).save(tmp_path / "a.tif")
+    spec = InputSpec("x", np.dtype("f4"), ("batch", 3, 8, 8))
+    (batch,) = open_data(tmp_path, [spec], Data())
+    np.testing.assert_allclose(batch.feeds["x"][0], [levels] * 3, atol=2e-5)
+
+
+@pytest.mark.parametrize(
+    "values", [np.float32([[-1, 1]]), np.float32([[0, 900]]), np.int32([[0, 200]])]
+)
+def test_a_picture_whose_white_is_not_clear_is_refused(tmp_path, values):
+    Image.fromarray(values).save(tmp_path / "a.tif")
+    with pytest.raises(DataError, match="not clear which is white"):
+        open_data(tmp_path, [InputSpec("x", np.dtype("f4"), ("batch", 1, 1, 2))], Data())

@@ -2,11 +2,14 @@
 
 from types import SimpleNamespace
 
+from quantcli.config.schema import Config
+from quantcli.evaluate import advice, gates
 from quantcli.evaluate.compare import compare
+from quantcli.evaluate.record import Measurements
 from quantcli.runtime.samples import Batch
 
 
-def drift_of(wanted, actual, labels=None, size=None, **options):
+def measured(wanted, actual, labels=None, size=None, **options):
     """Each side is a list with an array, or a mapping of arrays, for each batch."""
     wanted, actual = ([x if isinstance(x, dict) else {"y": x} for x in s] for s in (wanted, actual))
     batches = [
@@ -17,5 +20,21 @@ def drift_of(wanted, actual, labels=None, size=None, **options):
     return compare(wanted, SimpleNamespace(run=lambda _: next(results)), batches, **options)
 
 
+def drift_of(wanted, actual, labels=None, **options):
+    return measured(wanted, actual, labels, **options).drift
+
+
 def output_of(wanted, actual, **options):
     return drift_of(wanted, actual, **options).outputs[0]
+
+
+def judge_drift(limits, drift):
+    return gates.judge_drift(limits, Measurements(drift=drift))
+
+
+def damage(drift, command, config):
+    return advice.damage(Measurements(drift=drift), command, config)
+
+
+def cautions(drift, verdicts):
+    return advice.cautions(Measurements(drift=drift), verdicts, "calibrate", Config())

@@ -3,8 +3,7 @@ import pytest
 
 from quantcli import Config
 from quantcli.config.gates import Gates
-from quantcli.evaluate.advice import cautions, damage
-from quantcli.evaluate.gates import judge, judge_drift, needs_data
+from quantcli.evaluate.gates import judge, needs_data
 from quantcli.evaluate.metric import load_metrics
 from quantcli.evaluate.record import (
     DriftRecord,
@@ -14,7 +13,7 @@ from quantcli.evaluate.record import (
     OutputDrift,
 )
 from quantcli.system.errors import ConfigError
-from tests.evaluate.replay import drift_of
+from tests.evaluate.replay import cautions, damage, drift_of, judge_drift
 
 LOGITS = OutputDrift(
     name="logits",

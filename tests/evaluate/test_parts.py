@@ -3,10 +3,8 @@ import pytest
 
 from quantcli import Config
 from quantcli.config.gates import Gates
-from quantcli.evaluate.advice import damage
-from quantcli.evaluate.gates import judge_drift
 from quantcli.numerics.arithmetic import UINT8, qparams_for
-from tests.evaluate.replay import drift_of
+from tests.evaluate.replay import damage, drift_of, judge_drift
 
 
 def on_one_grid(values):

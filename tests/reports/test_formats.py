@@ -10,12 +10,14 @@ import pytest
 from markdown_it import MarkdownIt
 from rich.console import Console
 
+import quantcli
 from quantcli import Report
 from quantcli.evaluate.baseline import read_baseline
 from quantcli.reports import charts, terminal
 from quantcli.reports.blocks import Histogram, Profile, share, visible
 from quantcli.reports.document import page_of
 from quantcli.reports.formats import write_report
+from tests import tasks
 from tests.reports.browser import CHROMIUM, chromium
 from tests.reports.examples import STORED, named, stored, with_change
 
@@ -149,7 +151,15 @@ def test_the_schema_is_documented():
     manual = (Path(__file__).parents[2] / "docs" / "reports.md").read_text("utf-8")
     shapes = Report.model_json_schema()["$defs"]
     names = {*Report.model_fields}
-    for record in ("DriftRecord", "OutputDrift", "PartRecord", "KernelRecord", "Verdict"):
+    for record in (
+        "DriftRecord",
+        "OutputDrift",
+        "PartRecord",
+        "KernelRecord",
+        "Verdict",
+        "TaskRecord",
+        "LatencyRecord",
+    ):
         names |= set(shapes[record]["properties"])
     assert [name for name in names if not re.search(rf"[`.]{name}(\[\])?`", manual)] == []
 
@@ -194,3 +204,29 @@ def test_the_page_in_a_browser(tmp_path):
     assert found["title"].startswith("quantcli") and HOSTILE[0] in found["verdict"]
     assert (found["bars"], found["loaded"], found["overflow"]) == (20, 0, False)
     assert found["range"] > 0
+
+
+PICTURES = """<iframe src="report.html" width="1200" onload="
+const page = this.contentDocument, all = s => [...page.querySelectorAll(s)];
+const drawn = s => all(s).filter(x => x.naturalWidth ?? x.offsetWidth).length;
+document.body.innerHTML = `<pre>${['.picture img', '.mask', '.box'].map(drawn)}</pre>`
+"></iframe>"""
+
+
+@pytest.mark.skipif(CHROMIUM is None, reason="Chromium is not on PATH")
+@pytest.mark.parametrize("make", [tasks.yolo, lambda: tasks.mask(1, "Sigmoid")])
+def test_the_changed_samples_are_drawn_in_a_browser(tmp_path, make):
+    source = make().save(tmp_path)
+    report = quantcli.calibrate(source, tmp_path / "calib", tmp_path / "q.onnx", bits=4).report
+    write_report(report, tmp_path / "report.html")
+    (tmp_path / "probe.html").write_text(PICTURES)
+    shown = chromium(
+        "--allow-file-access-from-files", "--dump-dom", (tmp_path / "probe.html").as_uri()
+    )
+    pictures, masks, boxes = map(int, re.search(r"<pre>([\d,]+)</pre>", shown)[1].split(","))
+    sides = [side for x in report.task.changed for side in (x.before, x.after)]
+    assert pictures - masks == len(sides) > 0
+    assert (masks, boxes) == (sum(bool(x.mask) for x in sides), sum(len(x.boxes) for x in sides))
+    for suffix in (".md", ".xml"):
+        write_report(report, tmp_path / f"r{suffix}")
+        assert f"{report.task.agreement:.1%}" in (tmp_path / f"r{suffix}").read_text("utf-8")

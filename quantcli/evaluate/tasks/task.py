@@ -1,34 +1,132 @@
 """What a task is. This base is the task `none`, which knows only signal and noise."""
 
-from typing import Self
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, Self
 
 import numpy as np
-import onnx_ir as ir
 
+from quantcli.evaluate.bootstrap import Sums
 from quantcli.evaluate.error import Error
-from quantcli.evaluate.outputs import Outputs
+from quantcli.evaluate.outputs import Outputs, members_of
+from quantcli.evaluate.parts import groups_of
+from quantcli.evaluate.record import Answer
+from quantcli.evaluate.rows import matched_rows
+from quantcli.evaluate.tasks.evidence import Evidence
 from quantcli.numerics.arrays import Array
+from quantcli.runtime.samples import Batch
+from quantcli.runtime.states import is_cache
+
+Loss = tuple[float, float]
+# Of an output's mean, at most this many times its variance counts as signal.
+_OFFSET = 10.0
+
+
+@dataclass(frozen=True)
+class Finding:
+    """One sample. Its `counts` start with how much agrees, and out of how much."""
+
+    counts: Sequence[float]
+    # How much it changed; the report shows the `answers` of those that changed most.
+    change: float
+    answers: Callable[[], tuple[Answer, Answer]]
+    # Kept for the task's `summary`, for a limited number of samples.
+    detail: Any = None
+    # Rows of (class, kept, lost, new).
+    by_class: Sequence[Sequence[int]] = ()
 
 
 class Task:
-    """Every choice between two quantized models is made by its `loss`."""
+    """Gates and reports go by its `findings`, and every choice between two models by its `loss`."""
+
+    name: ClassVar = "none"
+    needs: ClassVar = "nothing"
+    # What its agreement is, and under which a model has lost too much to go unremarked.
+    measure: str | None = None
+    doubtful_below: ClassVar = 0.9
+    # Where the task's output is one score, the value above which it says yes.
+    threshold: float | None = None
+
+    def __init__(self, evidence: Evidence, reason: str, *outputs: str) -> None:
+        self.reason, self.outputs, self.states = reason, outputs, evidence.states
+        self.classes = evidence.classes
+        # Rows that were picked by their score change places whenever two scores are close.
+        self.unordered = tuple(name for name in evidence.picked if name in evidence.results)
+        others = (
+            k
+            for k in evidence.outputs
+            if k not in outputs and not (k in self.states and is_cache(k))
+        )
+        self._parts = {name: groups_of(evidence.outputs[name]) for name in others}
+        self._members = {k: len(x) for k, x in members_of(evidence.outputs).items()}
 
     @classmethod
-    def recognise(cls, model: ir.Model) -> Self | None:
-        """The task, if it is what `model` does."""
-        return cls()
+    def recognise(cls, evidence: Evidence) -> Self | None:
+        """The task, with its reason, if it is what the model does."""
+        return cls(evidence, "nothing in the graph or the outputs shows what the model does")
 
-    def loss(self, want: Outputs, got: Outputs) -> Array:
-        """Rows of (signal, noise) for one batch, one for each thing that has to stay right."""
-        return np.array([_signal_and_noise(array, got[name]) for name, array in want.items()])
+    def findings(self, want: Outputs, got: Outputs, batch: Batch) -> Iterator[Finding]:
+        """The task's outputs are finite, and unless they are `unordered` equal in shape."""
+        return iter(())
+
+    def summary(self, sums: Sums, details: Sequence[Any], seed: int) -> dict[str, Any]:
+        """The task's own fields of the `TaskRecord`."""
+        return {}
+
+    def own_loss(self, want: Outputs, got: Outputs, batch: Batch) -> list[Loss]:
+        """Signal and noise of what the task reads: smooth, where its agreement moves in steps."""
+        return []
+
+    def can_read(self, want: Outputs, got: Outputs) -> bool:
+        return all(
+            name in got
+            and (name in self.unordered or got[name].shape == want[name].shape)
+            and not any(x.dtype.kind == "f" and np.isnan(x).any() for x in (want[name], got[name]))
+            for name in self.outputs
+        )
+
+    def loss(self, want: Outputs, got: Outputs, batch: Batch) -> Array:
+        """Rows of (signal, noise): the task's own, and one for each part of every other output."""
+        rows = self.own_loss(want, got if self.can_read(want, got) else want, batch)
+        if not self.can_read(want, got):
+            rows = [(1.0, np.inf)] * len(rows)
+        sizes = members_of(want)
+        want, got = matched_rows(want, got, self.unordered)
+        for name, parts in self._parts.items():
+            pairs = [(want[name], got[name])]
+            if (count := self._members.get(name, 0)) > 1:
+                ends = np.cumsum(np.resize(sizes[name] or [0], count))[:-1]
+                pairs = list(zip(*(np.split(x.ravel(), ends) for x in pairs[0]), strict=True))
+            elif parts:
+                pairs = [
+                    (parts.take(want[name], x), parts.take(got[name], x)) for x in parts.groups
+                ]
+            rows += [signal_and_noise(*pair, centred=True) for pair in pairs]
+        return np.array(rows)
+
+    def label(self, number: Any) -> str:
+        known = isinstance(number, int | np.integer) and 0 <= number < len(self.classes)
+        return self.classes[number] if known else str(number)
 
 
-def _signal_and_noise(want: Array, got: Array) -> tuple[float, float]:
+def signal_and_noise(want: Array, got: Array, centred: bool = False) -> Loss:
     """For ids and text, they are the number of values and of changed ones."""
     error = Error()
-    error.add(want, got)
+    tensors = error.add(want, got)
     if error.broken:
         return 1.0, np.inf
-    if error.mismatch:  # such as another number of detections
+    if error.mismatch:  # such as another length of sound
         return 1.0, 1.0
-    return error.signal_and_noise if want.dtype.kind == "f" else (error.size, error.changed)
+    if want.dtype.kind != "f":
+        return error.size, error.changed
+    signal, noise = error.signal_and_noise
+    if centred and tensors and want.size > 1:  # a large offset is no signal
+        signal = min(
+            signal, _OFFSET * want.size * float(tensors[0].var(dtype=np.float64)) or signal
+        )
+    return signal, noise
+
+
+def hellinger(want: Array, got: Array) -> float:
+    """The squared distance of two sets of probabilities: about half their KL, and bounded."""
+    return float(np.square(np.sqrt(want.clip(0)) - np.sqrt(got.clip(0))).sum(dtype=np.float64))

@@ -8,6 +8,7 @@ import onnx_ir as ir
 
 from quantcli.config.matching import check_patterns
 from quantcli.config.schema import Config
+from quantcli.data.batches import Batches
 from quantcli.evaluate.job import Draft, Job
 from quantcli.fusion.prepare import prepare
 from quantcli.graph.edit import Editor, remove_unused
@@ -47,7 +48,7 @@ def compress(job: Job, batches: Sequence[Batch]) -> Draft:
     return Draft(
         compressed,
         batches or _made_up(job, compressed),
-        "data" if batches else "generated",
+        batches.origin if isinstance(batches, Batches) else "generated",
         measure_drift=bool(batches),
         warnings=[*_lost_rows(record), *([_CHANCE] if batches and is_random(model) else [])],
         alerts=list(_poor_tables(record)),

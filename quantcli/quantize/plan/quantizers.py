@@ -1,38 +1,19 @@
 """Turning what each node wants of its tensors into a set of quantizers."""
 
 from collections import defaultdict
-from collections.abc import Hashable, Iterable
+from collections.abc import Iterable
 from functools import cached_property
-from typing import TypeVar
 
 import onnx_ir as ir
 
 from quantcli.graph.activations import absorbed_clamp, useful_span
 from quantcli.graph.edit import attribute, sole_consumer
 from quantcli.numerics.arrays import UNBOUNDED, Span
+from quantcli.numerics.sets import connected
 from quantcli.quantize.plan.plan import ActivationScheme, OperatorPlan, Quantizer
 from quantcli.targets.target import Target
 
-T = TypeVar("T", bound=Hashable)
 _Key = tuple[ir.Value, ActivationScheme]
-
-
-def connected(items: Iterable[T], links: Iterable[Iterable[T]]) -> list[tuple[T, ...]]:
-    """Split `items` into the sets that `links` join, keeping their order."""
-    parent = {item: item for item in items}
-
-    def root(item: T) -> T:
-        while parent[item] != item:
-            parent[item] = item = parent[parent[item]]
-        return item
-
-    for first, *others in map(list, links):
-        for other in others:
-            parent[root(other)] = root(first)
-    sets = defaultdict(list)
-    for item in parent:
-        sets[root(item)].append(item)
-    return [tuple(members) for members in sets.values()]
 
 
 class QuantizerTable:

@@ -6,6 +6,9 @@ import onnx_ir as ir
 
 from quantcli.evaluate.job import Job
 from quantcli.evaluate.record import Verdict
+from quantcli.evaluate.tasks import recognise
+from quantcli.evaluate.tasks.evidence import Evidence
+from quantcli.evaluate.tasks.task import Task
 from quantcli.fusion.check import Reference, verified
 from quantcli.fusion.prepare import prepare
 from quantcli.fusion.record import Check
@@ -54,6 +57,18 @@ class FloatModel:
             if self._reference and self._check.status == "equal":
                 self._check = self._reference.check(self._raised[version])
         return self._raised[version]
+
+    def task(self, job: Job) -> Task:
+        """What the original does, going by the batch that it was checked on."""
+        assert self._reference is not None
+        names, first = (
+            {v.name for v in job.source.model.graph.outputs},
+            next(iter(self._reference.outputs)),
+        )
+        for name in first.keys() - names:
+            del first[name]
+        evidence = Evidence(job.source.model, self._reference.batches[0], first)
+        return recognise(evidence, job.config.task)
 
     def verdicts(self) -> Iterator[Verdict]:
         """A failure, if the model no longer equals the original."""

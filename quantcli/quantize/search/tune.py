@@ -7,7 +7,7 @@ from typing import Any
 from quantcli.config.matching import exact
 from quantcli.config.quantization import Methods, Override
 from quantcli.config.schema import Config
-from quantcli.data.batches import split
+from quantcli.data.split import split
 from quantcli.evaluate.job import Job
 from quantcli.evaluate.record import Verdict
 from quantcli.quantize.engine import Engine
@@ -76,9 +76,12 @@ class Search:
         if fitted.samples > _MOST_SAMPLES:
             fitted = split(fitted, _MOST_SAMPLES / fitted.samples, seed)[1] or fitted
         searched, rest = split(fitted, 0.45, seed)
-        self._samples, others = Validation(job, searched), samples.validation + rest
+        self._samples, others = (
+            Validation(job, validation.task, searched),
+            samples.validation + rest,
+        )
         self._checks = [(validation, 0)] if samples.validation else []
-        self._checks += [(Validation(job, others), 1)] if others else []
+        self._checks += [(Validation(job, validation.task, others), 1)] if others else []
         self._deadline = time.monotonic() + job.config.tune.time_limit
         self._plan = engine.plan(engine.settings, methods)
         self._tried: list[tuple[float, Levels]] = []

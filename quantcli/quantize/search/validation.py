@@ -11,7 +11,7 @@ from quantcli.evaluate.gates import judge_drift
 from quantcli.evaluate.job import Job
 from quantcli.evaluate.outputs import record_outputs, run_outputs
 from quantcli.evaluate.record import Verdict
-from quantcli.evaluate.tasks import recognise
+from quantcli.evaluate.tasks.task import Task
 from quantcli.numerics.arithmetic import MAX_SQNR_DB
 from quantcli.numerics.arrays import Array
 from quantcli.runtime.samples import Batch
@@ -46,25 +46,30 @@ class Score:
 class Validation:
     """A validation set, and the original's outputs for it."""
 
-    def __init__(self, job: Job, batches: Sequence[Batch]) -> None:
-        self._job, self._task, self.batches = job, recognise(job.source.model), batches
+    def __init__(self, job: Job, task: Task, batches: Sequence[Batch]) -> None:
+        self._job, self.task, self.batches = job, task, batches
         original = Session(seeded(job.source.model), job.runtime, packed=False)
         self.reference = record_outputs(original, batches)
 
     def verdicts(self, model: ir.Model) -> tuple[Verdict, ...]:
         """Those of the gates that higher precision can mend."""
         job, session = self._job, Session(seeded(model), self._job.runtime)
-        drift = compare(
-            self.reference, session, self.batches, metrics=job.metrics, seed=job.config.seed
+        measured = compare(
+            self.reference,
+            session,
+            self.batches,
+            lambda *_: self.task,
+            metrics=job.metrics,
+            seed=job.config.seed,
         )
-        return judge_drift(job.config.gates, drift)
+        return judge_drift(job.config.gates, measured)
 
     def score(self, model: ir.Model) -> Score:
         found = run_outputs(
             Session(seeded(model), self._job.runtime), track(self.batches, "Trying a choice")
         )
-        pairs = zip(self.reference, found, strict=True)
-        powers = np.array([self._task.loss(want, got) for want, got in pairs])
+        pairs = zip(self.reference, found, self.batches, strict=True)
+        powers = np.array([self.task.loss(*each) for each in pairs])
         return Score(_decibels(powers.sum(0)), np.array([_decibels(x) for x in powers]))
 
 

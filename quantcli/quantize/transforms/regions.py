@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from quantcli.numerics.arrays import Array
+from quantcli.numerics.sets import connected
 from quantcli.quantize.plan.plan import OperatorPlan, Plan, Quantizer
-from quantcli.quantize.plan.quantizers import connected
 
 
 @dataclass(frozen=True)

@@ -3,12 +3,11 @@
 import math
 from collections.abc import Callable
 
-from quantcli.evaluate.advice import DAMAGED_BELOW_DB
+from quantcli.evaluate.advice import DAMAGED_BELOW_DB, FAIR_FROM_DB
 from quantcli.evaluate.record import DriftRecord, Interval, OutputDrift
 from quantcli.reports.blocks import Block, Cell, Table, counted, number
 
 _BRIEF_ROWS = 4
-_FAIR_FROM_DB = 20.0
 _SAMPLES = {
     "eval_data": "{} of --eval-data",
     "held_out": "{} held out from --data",
@@ -20,7 +19,7 @@ _SAMPLES = {
 
 def decibels(value: float | None) -> Cell:
     """An SQNR, coloured where it is low."""
-    if value is None or value >= _FAIR_FROM_DB:
+    if value is None or value >= FAIR_FROM_DB:
         return number(value, ".1f")
     return number(value, ".1f", "warn" if value >= DAMAGED_BELOW_DB else "bad")
 
@@ -33,12 +32,22 @@ def span(interval: Interval | None, form: str) -> Cell:
 
 
 def blocks(drift: DriftRecord) -> list[Block]:
-    """Outputs, the worst first, with the columns that any of them fills."""
-    outputs = sorted(drift.outputs, key=_badness)
+    """The results, and apart from them any caches and states."""
+    samples = counted(drift.samples, "sample")
+    title = "Drift on " + _SAMPLES[drift.data].format(samples)
+    if drift.independent < drift.samples:
+        title += f", {drift.independent:,} of them independent"
+    results, states = ([x for x in drift.outputs if x.state == side] for side in (False, True))
+    return [_table(title, results, _BRIEF_ROWS), _table("Caches and states", states, 0)]
+
+
+def _table(title: str, outputs: list[OutputDrift], brief: int) -> Table:
+    """The worst first, with the columns that any of them fills."""
+    outputs = sorted(outputs, key=_badness)
     columns = {
-        title: cell
-        for title, cell in _COLUMNS.items()
-        if title == "SQNR dB" or any(cell(output).value is not None for output in outputs)
+        heading: cell
+        for heading, cell in _COLUMNS.items()
+        if heading == "SQNR dB" or any(cell(output).value is not None for output in outputs)
     }
     rows: list[list[str | Cell]] = []
     for output in outputs:
@@ -46,9 +55,8 @@ def blocks(drift: DriftRecord) -> list[Block]:
         rows.append([name, *(cell(output) for cell in columns.values())])
         for part in output.parts:
             own = {"SQNR dB": decibels(part.sqnr_db), "cosine": number(part.cosine, ".5f")}
-            rows.append([output.name + part.where, *(own.get(title, "") for title in columns)])
-    title = "Drift on " + _SAMPLES[drift.data].format(counted(drift.samples, "sample"))
-    return [Table(title, ["output", *columns], rows, _BRIEF_ROWS)]
+            rows.append([output.name + part.where, *(own.get(heading, "") for heading in columns)])
+    return Table(title, ["output", *columns], rows, brief)
 
 
 def _badness(output: OutputDrift) -> float:

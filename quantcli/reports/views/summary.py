@@ -3,7 +3,9 @@
 from collections import Counter
 
 from quantcli.api.report import Report
-from quantcli.evaluate.record import KernelRecord
+from quantcli.evaluate.latency import is_slower
+from quantcli.evaluate.record import KernelRecord, LatencyRecord
+from quantcli.evaluate.trust import FEWEST_SAMPLES
 from quantcli.reports.blocks import Cell, Note, Tone, counted, size
 
 KERNEL_NAMES = {
@@ -26,13 +28,21 @@ def facts(report: Report) -> list[tuple[str, str | Cell]]:
     rows.append(("Size", sizes))
     if report.kernels and report.kernels.layers and _is_about_kernels(report, report.kernels):
         rows.append(("Kernels", _kernels(report.kernels)))
-    if latency := report.latency:
-        times = f"{latency.before_ms:.3g} ms -> {latency.after_ms:.3g} ms"
-        rows.append(("Latency", f"{times} ({latency.ratio:.2f} of the original's)"))
+    if report.latency:
+        rows.append(("Latency", _latency(report.latency)))
     if report.calibration and report.embedding and (tables := report.embedding.tables):
         worst = min(table.sqnr_db for table in tables)
         rows.append(("Tables", f"{len(tables)} compressed, the worst at {worst:.1f} dB"))
     return rows
+
+
+def _latency(latency: LatencyRecord) -> Cell:
+    text = f"{latency.before_ms:.3g} ms -> {latency.after_ms:.3g} ms"
+    text += f" ({latency.ratio:.2f} of the original's"
+    if latency.spread:
+        text += ", {:.2f} to {:.2f}".format(*latency.spread)
+    text += f"; {latency.note})" if latency.note else ")"
+    return Cell(text, tone="warn" if is_slower(latency) else "plain")
 
 
 def _is_about_kernels(report: Report, kernels: KernelRecord) -> bool:
@@ -56,17 +66,32 @@ def _kernels(kernels: KernelRecord) -> Cell:
 def verdict(report: Report) -> Note:
     """One line that says whether the result can be used, and where it is."""
     failed = [gate.title for gate in report.gates if not gate.passed]
-    tone: Tone = "bad" if failed or report.alerts else "good"
     if failed:
         more = f" and {len(failed) - 2} more" if len(failed) > 2 else ""
         text = f"FAILED: {', '.join(failed[:2])}{more}."
-    elif report.gates:
-        text = f"PASSED {counted(len(report.gates), 'gate')}"
-        text += ", WITH A WARNING." if report.alerts else "."
     else:
-        text = "Done, WITH A WARNING." if report.alerts else "Done."
+        text = f"PASSED {counted(len(report.gates), 'gate')}" if report.gates else "Done"
+        text += ", WITH A WARNING." if report.alerts else "."
+    judgement, tone = fitness(report)
+    text += f" {judgement}" if judgement else ""
     if report.written and report.candidate:
         text += f" Wrote {report.candidate.path}" + (" (--keep-failed)." if failed else "")
     elif report.candidate and report.command != "compare":
         text += " No model was written."
     return Note(text, tone)
+
+
+def fitness(report: Report) -> tuple[str, Tone]:
+    """Whether the model is fit to ship, in plain words."""
+    drift = report.drift
+    if not report.passed or report.alerts:
+        return "Not fit to ship.", "bad"
+    if report.command == "inspect":
+        return "", "good"
+    if drift is None and report.command != "fuse":
+        return "Accuracy was not measured; give data before you ship it.", "warn"
+    if report.warnings:
+        return f"Check {counted(len(report.warnings), 'warning')} before you ship it.", "warn"
+    if drift and drift.independent < FEWEST_SAMPLES and report.command != "fuse":
+        return f"Fit to ship, going by only {counted(drift.independent, 'sample')}.", "good"
+    return "Fit to ship.", "good"

@@ -1,0 +1,65 @@
+"""Timing two models in turns, so that a busy machine slows both alike."""
+
+import time
+from collections.abc import Sequence
+
+import numpy as np
+
+from quantcli.evaluate.record import LatencyRecord
+from quantcli.runtime.samples import Batch
+from quantcli.runtime.session import Session
+from quantcli.system.progress import step
+
+_FEWEST_PAIRS, _MOST_PAIRS = 5, 500
+# Timing gets this share of the run's time so far; and longer if a verdict hangs on it.
+_SHARE, _LEAST_SECONDS, _SURE_SECONDS = 0.03, 0.02, 1.0
+# A run this long is hardly slowed by cold caches, so the runs that measured the drift serve.
+_LONG_SECONDS = 0.05
+# Under this, a ratio is mostly the cost of a call. Above the ratio, a model counts as slower.
+_TOO_SMALL_MS, _SLOWER = 1.0, 1.05
+
+Pairs = Sequence[tuple[float, float]]
+
+
+def measure_latency(
+    reference: Session, candidate: Session, batch: Batch, elapsed: float, gated: bool = False
+) -> LatencyRecord:
+    """The sessions' earlier runs must have been on the same batches."""
+
+    def seconds(session: Session) -> float:
+        session.run(batch)
+        return session.seconds[-1]
+
+    if not reference.seconds:  # the first run allocates
+        seconds(reference), seconds(candidate)
+    earlier = zip(reference.seconds[1:], candidate.seconds[1:], strict=False)
+    pairs = [pair for pair in earlier if min(pair) >= _LONG_SECONDS]
+    started, budget = time.perf_counter(), 0 if pairs else max(_SHARE * elapsed, _LEAST_SECONDS)
+    with step("Timing both models"):
+        while len(pairs) < _FEWEST_PAIRS or (
+            len(pairs) < _MOST_PAIRS
+            and (spent := time.perf_counter() - started) < max(budget, _SURE_SECONDS)
+            and (spent < budget or gated or is_slower(latency_of(pairs, reference)))
+        ):
+            pairs.append((seconds(reference), seconds(candidate)))
+    return latency_of(pairs, reference)
+
+
+def latency_of(pairs: Pairs, session: Session | None, note: str = "") -> LatencyRecord:
+    before, after = np.transpose(pairs)
+    low, ratio, high = np.quantile(after / before, [0.25, 0.5, 0.75]).tolist()
+    return LatencyRecord(
+        before_ms=1000 * float(np.median(before)),
+        after_ms=1000 * float(np.median(after)),
+        ratio=ratio,
+        spread=(low, high),
+        pairs=len(pairs),
+        threads=session.threads if session else None,
+        note=note,
+    )
+
+
+def is_slower(latency: LatencyRecord) -> bool:
+    """Whether the candidate is surely slower, in a model that is large enough to time."""
+    clear = latency.spread is not None and latency.spread[0] > 1 and not latency.note
+    return clear and latency.ratio > _SLOWER and latency.before_ms >= _TOO_SMALL_MS

@@ -1,0 +1,163 @@
+"""Classification: the same class, or the same set of labels, for each sample or token."""
+
+import re
+from collections.abc import Iterator, Sequence
+from functools import partial
+from typing import Any, Self
+
+import numpy as np
+
+from quantcli.evaluate.bootstrap import Sums
+from quantcli.evaluate.outputs import Outputs
+from quantcli.evaluate.record import Answer
+from quantcli.evaluate.tasks.evidence import (
+    Evidence,
+    is_probability,
+    log_softmax,
+    sums_to_one,
+    unpadded,
+)
+from quantcli.evaluate.tasks.task import Finding, Loss, Task, signal_and_noise
+from quantcli.numerics.arrays import Array
+from quantcli.numerics.masks import without_masks
+from quantcli.runtime.samples import Batch
+
+_NAMED = re.compile("logit|prob|score|class|softmax|label", re.IGNORECASE)
+_FEATURES = re.compile("embed|hidden|feat|pool|box", re.IGNORECASE)
+# Feature vectors are nearly always a multiple of this wide, and lists of classes hardly ever.
+_FEATURE_WIDTHS = 64
+_LEAST_PROBABILITY = 1e-6
+_ENOUGH = 16
+
+
+class Classification(Task):
+    name, needs = "classification", "scores of [samples, classes], or class ids"
+    doubtful_below = 0.95
+
+    def __init__(self, evidence: Evidence, reason: str, output: str, form: str) -> None:
+        super().__init__(evidence, reason, output)
+        self._form, self._probabilities = (
+            form,
+            is_probability(evidence.results[output]) if form != "ids" else False,
+        )
+        self.measure = {"labels": "same labels", "binary": "same decision"}.get(form, "same top-1")
+        if form == "binary":
+            self.threshold = 0.5 if self._probabilities else 0.0
+
+    @classmethod
+    def recognise(cls, evidence: Evidence) -> Self | None:
+        for name, x in evidence.floats(1, 2, 3, 4):
+            if name not in evidence.picked and (found := _scores(evidence, name, x)):
+                return cls(evidence, found[0], name, found[1])
+        for name, x in evidence.results.items():
+            chosen = evidence.ends_in(
+                name, "ArgMax", "TopK", "LinearClassifier", "Greater", within=3
+            )
+            if (
+                x.dtype.kind != "f"
+                and x.ndim <= 2
+                and (chosen or evidence.forced or _NAMED.search(name))
+            ):
+                return cls(evidence, f"{name} holds classes", name, "ids")
+        return None
+
+    def _rows(self, outputs: Outputs, batch: Batch) -> list[Array]:
+        """For each sample, [positions, classes]."""
+        x = outputs[self.outputs[0]]
+        if self._form == "ids":  # of a TopK, the first
+            x = x.reshape(len(x) if x.ndim else 1, -1)
+            return list(x[:, :1, None] if self.unordered else x[..., None])
+        if x.ndim == 3 and x.shape[2] > 1:
+            return [rows[kept] for rows, kept in zip(x, unpadded(batch, x.shape), strict=True)]
+        samples = len(x) if x.ndim > 1 or self._form == "binary" else 1
+        return list(x.reshape(samples, 1, -1))
+
+    def _chosen(self, rows: Array) -> Array:
+        if self._form in ("labels", "binary"):
+            return np.asarray(rows > (0.5 if self._probabilities else 0))
+        return rows if self._form == "ids" else rows.argmax(1)[:, None]
+
+    def _logits(self, rows: Array) -> Array:
+        if not self._probabilities:
+            return rows
+        p = rows.astype(np.float64).clip(_LEAST_PROBABILITY, 1 - _LEAST_PROBABILITY)
+        return np.asarray(np.log(p if self._form == "top1" else p / (1 - p)))
+
+    def findings(self, want: Outputs, got: Outputs, batch: Batch) -> Iterator[Finding]:
+        for a, b in zip(self._rows(want, batch), self._rows(got, batch), strict=True):
+            before = self._chosen(a)
+            same = (before == self._chosen(b)).all(1)
+            change = float((~same).sum())
+            if self._form != "ids" and a.size:
+                change += float(np.abs(self._confidence(a) - self._confidence(b)).max())
+            answers = partial(self._answers, a, b, int(same.argmin()) if a.size else 0)
+            yield Finding((same.sum(), len(same)), change, answers, {x.tobytes() for x in before})
+
+    def _confidence(self, rows: Array) -> Array:
+        if self._probabilities:
+            return rows
+        return np.exp(log_softmax(rows)) if self._form == "top1" else 0.5 + np.tanh(rows / 2) / 2
+
+    def _answers(self, want: Array, got: Array, position: int) -> tuple[Answer, Answer]:
+        def told(rows: Array) -> Answer:
+            if self._form == "ids":
+                return Answer(text=self.label(rows[position, 0]))
+            p = self._confidence(rows)[position]
+            best = np.argsort(-p, kind="stable")[:2]
+            return Answer(
+                text=", ".join(
+                    f"{self.label(i) + ' ' if len(p) > 1 else ''}{p[i]:.0%}" for i in best
+                )
+            )
+
+        return told(want), told(got)
+
+    def summary(self, sums: Sums, details: Sequence[Any], seed: int) -> dict[str, Any]:
+        alike = len(details) >= _ENOUGH and len(set().union(*details)) == 1
+        return {"problem": "the original gives every sample the same answer" if alike else None}
+
+    def own_loss(self, want: Outputs, got: Outputs, batch: Batch) -> list[Loss]:
+        """On logits, about their mean where a softmax would not see it."""
+        a, b = (np.concatenate(self._rows(side, batch)) for side in (want, got))
+        if self._form != "ids" and a.size:
+            a, b = without_masks(self._logits(a), self._logits(b))
+            if self._form == "top1":
+                a, b = (x - x.mean(1, keepdims=True) for x in (a, b))
+        return [signal_and_noise(a, b)]
+
+
+def _scores(evidence: Evidence, name: str, x: Array) -> tuple[str, str] | None:
+    """The reason for taking `x` for class scores, and their form."""
+    tokens = evidence.batch.feeds[evidence.tokens].shape if evidence.tokens else None
+    by_token = x.ndim == 3 and (x.shape[:2] == tokens or evidence.forced)
+    if not by_token and any(size > 1 for size in x.shape[2:]):
+        return None
+    width = (
+        x.shape[-1]
+        if by_token
+        else x[0].size
+        if x.ndim > 1 or len(x) == evidence.batch.size
+        else len(x)
+    )
+    if is_probability(x) and evidence.ends_in(name, "Sigmoid", within=2):
+        return f"{name} ends in a Sigmoid", "binary" if width == 1 else "labels"
+    named = _NAMED.search(name) and not _FEATURES.search(name)
+    if width == 1:
+        said = re.search("logit|prob", name, re.IGNORECASE) or evidence.forced
+        return (f"{name} is one score", "binary") if said else None
+    if (last := evidence.ends_in(name, "Softmax", "LogSoftmax")) or sums_to_one(
+        x.reshape(-1, width)
+    ):
+        return f"{name} ends in a {last}" if last else f"{name} sums to one", "top1"
+    if named or evidence.forced:
+        return f"{name} has a score for each of {width:,} classes", "top1"
+    if _FEATURES.search(name) or not evidence.ends_in(name, "Gemm", "MatMul", "Conv", within=2):
+        return None
+    labels = evidence.batch.labels
+    if len(evidence.classes) == width:
+        return f"the model names the {width:,} classes of {name}", "top1"
+    if labels is not None and labels.dtype.kind in "iu" and labels.max(initial=0) <= width:
+        return f"the data has labels for the {width:,} values of {name}", "top1"
+    if evidence.has_picture and width % _FEATURE_WIDTHS and width > 4:
+        return f"a last layer turns a picture into {width:,} scores", "top1"
+    return None

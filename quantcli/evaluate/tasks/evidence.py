@@ -1,0 +1,139 @@
+"""What a task is recognised by: the graph, and what the original made of one batch."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import onnx_ir as ir
+
+from quantcli.evaluate.outputs import Outputs
+from quantcli.graph.edit import is_constant, is_op, subgraphs
+from quantcli.graph.metadata import class_names
+from quantcli.numerics.arrays import Array
+from quantcli.runtime.samples import Batch
+from quantcli.runtime.states import states
+
+_SHAPING = ("Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Cast", "Slice")
+_PICKING = ("TopK", "NonMaxSuppression")
+# Between a TopK and an output, these keep a row a row.
+_ROW_WISE = (
+    *(*_SHAPING, "Gather", "GatherElements", "GatherND", "Concat", "Split", "Tile", "Expand"),
+    *("Add", "Sub", "Mul", "Div", "Mod", "Floor", "Clip", "Min", "Max", "Where", "Pad", "Sigmoid"),
+)
+_SMALLEST_SIDE = 8
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """With `forced`, the user has named the task, and only the outputs' shapes have to suit it."""
+
+    model: ir.Model
+    batch: Batch
+    outputs: Outputs
+    forced: bool = False
+
+    @cached_property
+    def states(self) -> frozenset[str]:
+        return states(self.model)
+
+    @cached_property
+    def results(self) -> dict[str, Array]:
+        return {name: x for name, x in self.outputs.items() if name not in self.states}
+
+    def floats(self, *ranks: int) -> Iterator[tuple[str, Array]]:
+        """The float results that have values, and one of these ranks."""
+        every = self.results.items()
+        return ((k, x) for k, x in every if x.dtype.kind == "f" and x.ndim in ranks and x.size)
+
+    @cached_property
+    def classes(self) -> tuple[str, ...]:
+        return class_names(self.model)
+
+    @cached_property
+    def tokens(self) -> str | None:
+        """The input that holds token ids."""
+        for name, x in self.batch.feeds.items():
+            if x.dtype.kind in "iu" and x.ndim == 2 and not re.search("mask|type|pos|seg", name):
+                return name
+        return None
+
+    @property
+    def has_picture(self) -> bool:
+        return picture_in(self.batch, 0) is not None
+
+    def ending(self, name: str) -> list[str]:
+        """The last operators that compute an output, the very last first, without reshapes."""
+        value: ir.Value | None = next(v for v in self.model.graph.outputs if v.name == name)
+        found: list[str] = []
+        while value is not None and len(found) < 8 and (node := value.producer()) is not None:
+            if is_op(node, "If"):
+                value = next(subgraphs(node)).outputs[value.index() or 0]
+                continue
+            found += [] if is_op(node, *_SHAPING) else [node.op_type]
+            given = [x for x in node.inputs if x is not None and not is_constant(x)]
+            value = given[-1 if is_op(node, "Where") else 0] if given else None
+        return found
+
+    def ends_in(self, name: str, *op_types: str, within: int = 1) -> str | None:
+        return next((op for op in self.ending(name)[:within] if op in op_types), None)
+
+    def has(self, *op_types: str) -> bool:
+        return any(node.op_type in op_types for node in self.model.graph.all_nodes())
+
+    @cached_property
+    def picked(self) -> dict[str, str]:
+        """The results whose rows a TopK or NonMaxSuppression has picked, with that operator."""
+        by: dict[ir.Value, str] = {}
+        for node in self.model.graph.all_nodes():
+            given = [*node.inputs, *(v for inner in subgraphs(node) for v in inner.outputs)]
+            if is_op(node, *_PICKING):
+                by |= dict.fromkeys(node.outputs, node.op_type)
+            elif is_op(node, "If", *_ROW_WISE) and (found := [by[v] for v in given if v in by]):
+                by |= dict.fromkeys(node.outputs, found[0])
+        return {v.name or "": by[v] for v in self.model.graph.outputs if v in by}
+
+    @cached_property
+    def table_heights(self) -> set[int]:
+        """The sizes of the stored matrices that ids could index."""
+        values = (value for graph in self.model.graphs() for value in graph.initializers.values())
+        tensors = (value.const_value for value in values if value.const_value is not None)
+        gathers = self.has("Gather", "EmbedLayerNormalization", "GatherBlockQuantized")
+        return {x.shape.numpy()[0] for x in tensors if gathers and len(x.shape) == 2}
+
+
+def is_probability(x: Array) -> bool:
+    return bool(x.size and x.min() >= 0 and x.max() <= 1 + 1e-3)
+
+
+def sums_to_one(x: Array, axis: int = -1) -> bool:
+    return is_probability(x) and bool(np.allclose(x.sum(axis), 1, atol=0.01))
+
+
+def log_softmax(logits: Array, axis: int = -1) -> Array:
+    shifted = np.maximum(logits, -1e30, dtype=np.float32) - logits.max(axis, keepdims=True)
+    return np.asarray(shifted - np.log(np.exp(shifted).sum(axis, keepdims=True)))
+
+
+def sigmoid(logits: Array) -> Array:
+    return np.asarray(0.5 + 0.5 * np.tanh(logits / 2))
+
+
+def unpadded(batch: Batch, shape: tuple[int, ...]) -> Array:
+    """Which of the [samples, tokens] positions are no padding. A cache's tokens come first."""
+    for name, x in batch.feeds.items():
+        fits = x.ndim == 2 and len(x) == shape[0] and x.shape[1] >= shape[1]
+        if "mask" in name.lower() and "encoder" not in name and fits and x.min() >= 0:
+            return np.asarray(x[:, x.shape[1] - shape[1] :] != 0)
+    return np.ones(shape[:2], bool)
+
+
+def picture_in(batch: Batch, index: int) -> Array | None:
+    """A sample's picture as [height, width, channels], if it has one."""
+    for name, x in batch.feeds.items():
+        if x.ndim == 4 and index < len(x) and x.dtype.kind in "fu" and "past" not in name:
+            pixels = x[index] if x.shape[1] not in (1, 3) else np.moveaxis(x[index], 0, -1)
+            if pixels.shape[2] in (1, 3) and min(pixels.shape[:2]) >= _SMALLEST_SIDE:
+                return np.asarray(pixels)
+    return None

@@ -1,0 +1,87 @@
+"""Language models: the same distribution of the next token."""
+
+import math
+from collections.abc import Iterator, Sequence
+from functools import partial
+from typing import Any, Self
+
+import numpy as np
+
+from quantcli.evaluate.bootstrap import Sums
+from quantcli.evaluate.outputs import Outputs
+from quantcli.evaluate.record import Answer
+from quantcli.evaluate.tasks.evidence import Evidence, log_softmax, unpadded
+from quantcli.evaluate.tasks.task import Finding, Loss, Task
+from quantcli.numerics.arrays import Array
+from quantcli.runtime.samples import Batch
+
+_SMALLEST_VOCABULARY = 64
+_TOKENS_AT_ONCE = 64
+# A masked model mostly repeats its input, and has no next token to be perplexed by.
+_REPEATS = 0.5
+
+
+class LanguageModel(Task):
+    name, needs = "language-model", "logits of [samples, tokens, vocabulary]"
+    measure, doubtful_below = "same top token", 0.7
+
+    def __init__(self, evidence: Evidence, reason: str, output: str) -> None:
+        super().__init__(evidence, reason, output)
+        x, name = evidence.results[output], evidence.tokens
+        ids = evidence.batch.feeds[name] if name else np.zeros(0)
+        causal = ids.shape == x.shape[:2] and (x.argmax(2) == ids).mean() < _REPEATS
+        self._ids = name if causal or evidence.states else None
+
+    @classmethod
+    def recognise(cls, evidence: Evidence) -> Self | None:
+        for name, x in evidence.floats(3):
+            width = x.shape[2]
+            known = width >= _SMALLEST_VOCABULARY and width in evidence.table_heights
+            last_layer = "logit" in name.lower() or evidence.ends_in(
+                name, "MatMul", "Gemm", within=2
+            )
+            if evidence.forced or (evidence.tokens and known and last_layer):
+                return cls(evidence, f"{name} scores the {width:,} tokens that it can be fed", name)
+        return None
+
+    def findings(self, want: Outputs, got: Outputs, batch: Batch) -> Iterator[Finding]:
+        a, b = want[self.outputs[0]], got[self.outputs[0]]
+        ids = batch.feeds[self._ids] if self._ids else None
+        for index, kept in enumerate(unpadded(batch, a.shape)):
+            known = ids is not None and ids.shape == a.shape[:2]
+            following = ids[index][kept][1:] if ids is not None and known else np.zeros(0, int)
+            yield _finding(a[index], b[index], np.flatnonzero(kept), following)
+
+    def summary(self, sums: Sums, details: Sequence[Any], seed: int) -> dict[str, Any]:
+        _, tokens, kl, before, after, predicted = sums.total
+        found = {
+            "kl": kl / max(tokens, 1),
+            "kl_interval": sums.interval(lambda _, n, x, *__: x / n, seed),
+        }
+        if predicted:
+            found["perplexity_before"] = math.exp(min(before / predicted, 700))
+            found["perplexity_after"] = math.exp(min(after / predicted, 700))
+        return found
+
+    def own_loss(self, want: Outputs, got: Outputs, batch: Batch) -> list[Loss]:
+        """Half the KL, which is on the scale of the other tasks' losses."""
+        _, tokens, kl, *_ = np.sum([x.counts for x in self.findings(want, got, batch)], 0)
+        return [(tokens, kl / 2)]
+
+
+def _finding(want: Array, got: Array, positions: Array, following: Array) -> Finding:
+    kl, best, surprise = np.zeros(len(positions)), np.zeros((2, len(positions)), int), np.zeros(2)
+    for start in range(0, len(positions), _TOKENS_AT_ONCE):
+        part = slice(start, start + _TOKENS_AT_ONCE)
+        a, b = log_softmax(want[positions[part]]), log_softmax(got[positions[part]])
+        kl[part] = np.einsum("tv,tv->t", np.exp(a), a - b).clip(0)
+        best[:, part], ids = (a.argmax(1), b.argmax(1)), following[part]
+        surprise -= [x[np.arange(len(ids)), ids % a.shape[1]].sum(dtype=float) for x in (a, b)]
+    counts = (best[0] == best[1]).sum(), len(kl), kl.sum(), *surprise, len(following)
+    return Finding(counts, float(kl.sum()) / max(len(kl), 1), partial(_answers, kl, best))
+
+
+def _answers(kl: Array, best: Array) -> tuple[Answer, Answer]:
+    at = int(kl.argmax())
+    after = f"token {best[1, at]}, at a KL of {kl[at]:.3g}"
+    return Answer(text=f"token {best[0, at]} at position {at}"), Answer(text=after)
