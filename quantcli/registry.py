@@ -15,9 +15,11 @@ TARGETS = {
 METHODS = {
     "equalisation": "quantize.methods.smoothquant:Equalisation",
     "outliers": "quantize.methods.outliers:Outliers",
-    "rounding": "quantize.methods.gptq:Gptq",
-    "bias_correction": "quantize.methods.bias_correction:BiasCorrection",
     "float_stem": "quantize.methods.float_stem:FloatStem",
+    "float_depthwise": "quantize.methods.float_depthwise:FloatDepthwise",
+    "bias_correction": "quantize.methods.bias_correction:BiasCorrection",
+    "rounding": "quantize.methods.gptq:Gptq",
+    "sequential": "quantize.methods.sequential:Sequential",
 }
 # The first that recognises a model is taken.
 TASKS = {

@@ -12,7 +12,7 @@ from quantcli.config.loader import dump_config
 from quantcli.config.resolve import ConfigSource, resolve
 from quantcli.config.schema import Config
 from quantcli.data.open import DataSource, check_data_keys, open_for
-from quantcli.evaluate.gates import judge_drift
+from quantcli.evaluate.gates import needs_data
 from quantcli.evaluate.inspection.describe import Observed, describe, observable_qparams, observe
 from quantcli.evaluate.job import Job
 from quantcli.evaluate.measure import check_original, measure, open_candidate
@@ -22,7 +22,7 @@ from quantcli.graph.load import Source
 from quantcli.quantize.embedding.pipeline import compress, with_lean_reference
 from quantcli.quantize.methods import load_methods
 from quantcli.quantize.pipeline import quantize
-from quantcli.quantize.samples import open_samples
+from quantcli.quantize.samples import open_samples, with_holdout
 from quantcli.runtime.samples import Batch
 from quantcli.runtime.session import input_specs, load
 from quantcli.system.errors import ConfigError, DataError, InputError, ModelError, did_you_mean
@@ -49,6 +49,7 @@ def calibrate(
     """
     resolved, inputs = resolve(config, "calibrate", **settings), (data, eval_data, config)
     _check_request(resolved, data, eval_data)
+    resolved = with_holdout(resolved, eval_data is not None)
     has_data = data is not None or eval_data is not None
     with open_job("calibrate", model, output, resolved, has_data, inputs) as job:
         tuned = Path(output).with_suffix(".tuned.yaml")
@@ -69,8 +70,8 @@ def _check_request(config: Config, data: DataSource | None, eval_data: DataSourc
     for key, when in void:
         if key in config.model_fields_set:
             raise config._origin.error((key,), f"has no effect {when}. Remove it.")
-    if config.tune.enabled and not judge_drift(config.gates, None):
-        raise ConfigError("--tune needs a gate on the outputs to aim at. Add --min-sqnr, say.")
+    if config.tune.enabled and not needs_data(config.gates):
+        raise ConfigError("--tune needs a gate to aim at. Add --min-sqnr or --max-latency, say.")
     needy = [k for k, x in load_methods().items() if x.needs_data and getattr(config.methods, k)]
     if data is None and (config.tune.enabled or needy):
         raise DataError(

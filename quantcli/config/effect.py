@@ -111,7 +111,7 @@ def section_keys(operator: str) -> set[str]:
         return _TABLE_KEYS
     if operator in WEIGHTED:
         blocks = {"block_size"} if operator in ("Gemm", "MatMul") else set()
-        return _ACTIVATION_KEYS | {"bits", "granularity"} | blocks
+        return _ACTIVATION_KEYS | {"bits", "granularity", "decode_at_load"} | blocks
     return _ACTIVATION_KEYS | {"bits"}
 
 
@@ -161,6 +161,11 @@ def _calibration_faults(config: Config) -> Faults:
                 (*keys, "codec"),
                 "is for tables. Add Gather to `quantize_op_types`, or remove it.",
             )
+        own = merged(config, layer)
+        plain = own.bits.activations == "float" and own.bits.weights != 4 and not own.block_size
+        if layer.decode_at_load and not plain:
+            only = "is for 8-bit or 16-bit weights without blocks, and `bits.activations: float`."
+            yield (*keys, "decode_at_load"), f"{only} Change one."
         dtype = layer.activation_dtype if config.target != Config().target else None
         if dtype and dtype not in (allowed := target_named(config.target).activation_dtypes):
             only = f"the target {config.target} has only {allowed[0]}. Change one."

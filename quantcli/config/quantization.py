@@ -56,6 +56,7 @@ class LayerSettings(Section):
     granularity: Literal["channel", "tensor"] | None = None
     block_size: Literal[16, 32, 64, 128, 256] | None = None
     codec: Literal["auto", "abs_max", "log", "row", "block", "codebook"] | None = None
+    decode_at_load: bool | None = None
 
 
 class Override(LayerSettings):

@@ -40,6 +40,8 @@ class Config(Section):
     granularity: Literal["channel", "tensor"] = "channel"
     block_size: Literal[16, 32, 64, 128, 256] | None = None
     codec: Literal["auto", "abs_max", "log", "row", "block", "codebook"] = "auto"
+    decode_at_load: bool = False
+    """With float activations: the runtime decodes the weights once, and computes in float."""
     mode: Literal["smart", "full"] = "smart"
     effort: Literal["fast", "balanced"] = "balanced"
     target: TargetName = "ort-cpu"

@@ -58,7 +58,7 @@ def labels_in_order(source: Path, count: int, reading: Reading) -> Array | None:
 
 
 def _rows(table: Path) -> list[Row]:
-    rows = read_table(table, LABEL_HEADINGS)
+    rows = list(read_table(table, LABEL_HEADINGS))
     if not rows or rows[-1].column(LABEL_HEADINGS) is not None:
         raise DataError(f"{table} holds no labels. Give a row for each sample, or remove it.")
     return rows

@@ -34,7 +34,7 @@ def open_data(
     """Check every file's names and shapes now; values are read, and checked, batch by batch."""
     if isinstance(source, str) and not source:  # an unset variable, not the current folder
         raise DataError("The path of the data is empty. Name a file or a folder.")
-    reading = Reading(inputs, settings, max_samples)
+    reading = Reading(inputs, settings, max_samples, seed)
     if not isinstance(source, str | PathLike):
         name, pieces = "The data", read_feeds(source, reading)
     elif parse_reference(name := str(source)):

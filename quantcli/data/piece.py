@@ -70,6 +70,7 @@ class Reading:
     inputs: Sequence[InputSpec]
     settings: Data
     max_samples: int | None = None
+    seed: int = 0
     notes: list[str] = field(default_factory=list)
     spool: Spool = field(default_factory=Spool)
 

@@ -1,16 +1,16 @@
 """CSV and TSV files as spreadsheets save them."""
 
 import csv
-import io
 import re
-from collections.abc import Collection, Sequence
+from collections import deque
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from quantcli.system.errors import DataError
-from quantcli.system.files import read_text
+from quantcli.system.files import read_lines
 
 MAX_TEXT_BYTES = 256 << 20
 LABEL_HEADINGS = ("label", "labels", "label_id", "class", "class_id", "class_index", "target")
@@ -36,11 +36,14 @@ class Row:
         return next((names.index(heading) for heading in headings if heading in names), None)
 
 
-def read_table(path: Path, headings: Collection[str]) -> list[Row]:
+def read_table(path: Path, headings: Collection[str]) -> Iterator[Row]:
     """The rows, split at the delimiter that sets one of `headings` apart, or else ends the file."""
-    text = read_text(path, MAX_TEXT_BYTES, DataError)
     csv.field_size_limit(MAX_TEXT_BYTES)
-    start = text[:_SAMPLE_LETTERS].split("\n")
+    start, last, letters = [], "", 0
+    for line in text_lines(path):
+        if letters < _SAMPLE_LETTERS:
+            start.append(line[:_SAMPLE_LETTERS].rstrip("\n"))
+        last, letters = line.rstrip() or last, letters + len(line)
     splits = (
         (d, Row(0, cells))
         for line in start
@@ -48,33 +51,36 @@ def read_table(path: Path, headings: Collection[str]) -> list[Row]:
         for cells in csv.reader([line], delimiter=d, skipinitialspace=True)
     )
     headed = [(d, len(row.cells)) for d, row in splits if row.column(headings) is not None]
-    last = text.rstrip().rpartition("\n")[2]
     # Under a lone heading, a cell may hold any punctuation.
     usual = "\t" if headed else next((d for d in _DELIMITERS if d in last), ",")
     delimiter = next((d for d, width in headed if width > 1), usual)
     with suppress(DataError):
         if headed and max(width for _, width in headed) == 1 and path.suffix.lower() == ".csv":
-            return _rows(path, text, delimiter, csv.QUOTE_MINIMAL)
+            deque(_rows(path, delimiter, csv.QUOTE_MINIMAL), maxlen=0)
+            return _rows(path, delimiter, csv.QUOTE_MINIMAL)
     # In tab-separated text a quote is just a character, and a row is always one line.
-    return _rows(path, text, delimiter, csv.QUOTE_NONE if delimiter == "\t" else csv.QUOTE_MINIMAL)
+    return _rows(path, delimiter, csv.QUOTE_NONE if delimiter == "\t" else csv.QUOTE_MINIMAL)
 
 
-def _rows(path: Path, text: str, delimiter: str, quoting: Any) -> list[Row]:
+def text_lines(path: Path) -> Iterator[str]:
+    return read_lines(path, MAX_TEXT_BYTES, DataError)
+
+
+def _rows(path: Path, delimiter: str, quoting: Any) -> Iterator[Row]:
     reader = csv.reader(
-        io.StringIO(text), delimiter=delimiter, skipinitialspace=True, quoting=quoting, strict=True
+        text_lines(path), delimiter=delimiter, skipinitialspace=True, quoting=quoting, strict=True
     )
-    rows, line = [], 1
+    line = 1
     try:
         for cells in reader:
             cells = [
                 _unquoted(c.strip()) if quoting == csv.QUOTE_NONE else c.strip() for c in cells
             ]
             if any(cells):
-                rows.append(Row(line, cells))
+                yield Row(line, cells)
             line = reader.line_num + 1
     except csv.Error as error:
         raise DataError(f"{path}:{line}: not valid CSV ({error}). Check the quotes.") from error
-    return rows
 
 
 def class_number(path: Path, row: Row, column: int) -> int:

@@ -1,8 +1,11 @@
 """Lines of text, or a table with a column of text, tokenized when they are asked for."""
 
+import heapq
+import itertools
 import json
+import random
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,7 +15,7 @@ import numpy as np
 from quantcli.config.data import Data
 from quantcli.data.labels import labels_in_order
 from quantcli.data.piece import Piece, Reading, sample_list
-from quantcli.data.table import LABEL_HEADINGS, MAX_TEXT_BYTES, class_number, read_table
+from quantcli.data.table import LABEL_HEADINGS, MAX_TEXT_BYTES, class_number, read_table, text_lines
 from quantcli.numerics.arrays import Array
 from quantcli.runtime.samples import InputSpec
 from quantcli.system.errors import DataError
@@ -52,7 +55,8 @@ def tokenizer_path(root: Path, settings: Data) -> Path:
 
 
 def read_texts(root: Path, files: Sequence[Path], reading: Reading) -> list[Piece]:
-    lines = [line for file in files for line in _lines(file)]
+    kept, count = _drawn((line for file in files for line in _lines(file)), reading)
+    lines = list(kept.values())
     inputs = [spec for spec in reading.inputs if not spec.optional]
     roles = {spec.name: _role(spec, len(inputs) == 1) for spec in inputs}
     lengths = [spec.shape[-1] for spec in inputs if spec.shape and roles[spec.name] == "ids"]
@@ -70,42 +74,49 @@ def read_texts(root: Path, files: Sequence[Path], reading: Reading) -> list[Piec
 
     labels: Array | None = np.array([line.label for line in lines if line.label is not None])
     if any(line.label is None for line in lines):
-        labels = labels_in_order(root, len(lines), reading)
+        labels = labels_in_order(root, count, reading)
+        labels = None if labels is None else labels[list(kept)]
     shapes = {name: array.shape[1:] for name, array in read(np.arange(1)).items()}
     places = [line.place for line in lines]
     return [sample_list(str(root), places, shapes, read, labels, ragged=fixed is None)]
 
 
-def _lines(path: Path) -> list[_Line]:
+def _drawn(lines: Iterable[_Line], reading: Reading) -> tuple[dict[int, _Line], int]:
+    """Up to `max_samples` lines by their place, drawn from all over; and how many there were."""
+    places, rng = itertools.count(), random.Random(reading.seed)
+    numbered: Iterable[tuple[_Line, int]] = zip(lines, places, strict=False)
+    if reading.max_samples:
+        numbered = heapq.nsmallest(reading.max_samples, numbered, key=lambda _: rng.random())
+    return dict(sorted((place, line) for line, place in numbered)), next(places)
+
+
+def _lines(path: Path) -> Iterator[_Line]:
     if path.suffix.lower() != ".txt":
         return _table_lines(path)
-    lines = enumerate(read_text(path, MAX_TEXT_BYTES, DataError).split("\n"), 1)
-    return [_Line(f"{path}:{number}", text.strip()) for number, text in lines if text.strip()]
+    lines = enumerate(text_lines(path), 1)
+    return (_Line(f"{path}:{number}", text.strip()) for number, text in lines if text.strip())
 
 
-def _table_lines(path: Path) -> list[_Line]:
+def _table_lines(path: Path) -> Iterator[_Line]:
     rows = read_table(path, _TEXT_HEADINGS)
-    for index, header in enumerate(rows):
+    for header in rows:
         if (column := header.column(_TEXT_HEADINGS)) is not None:
-            body = [row for row in rows[index + 1 :] if row.cells != header.cells]
             break
     else:
         raise DataError(
             f"{path} has no column headed `text`. Head one so; numbers go in a .npy or .npz file."
         )
-    pair, label = header.column(_PAIR_HEADINGS), header.column(LABEL_HEADINGS)
-    lines = []
-    for row in body:
+    pair, label, line = header.column(_PAIR_HEADINGS), header.column(LABEL_HEADINGS), None
+    for row in (row for row in rows if row.cells != header.cells):
         if any(row.cells[len(header.cells) :]):
             raise DataError(f"{path}:{row.line}: more cells than headings. Put the text in quotes.")
         if not row.cell(column):
             raise DataError(f"{path}:{row.line}: the text is empty. Fill it in, or remove the row.")
         text = row.cell(column) if pair is None else (row.cell(column), row.cell(pair))
         number = None if label is None else class_number(path, row, label)
-        lines.append(_Line(f"{path}:{row.line}", text, number))
-    if lines and str(lines[-1].text).casefold() == "total" and label is not None:
-        raise DataError(f"{lines[-1].place}: this looks like a row of totals. Remove it.")
-    return lines
+        yield (line := _Line(f"{path}:{row.line}", text, number))
+    if line and str(line.text).casefold() == "total" and label is not None:
+        raise DataError(f"{line.place}: this looks like a row of totals. Remove it.")
 
 
 def _role(spec: InputSpec, sole: bool) -> str:

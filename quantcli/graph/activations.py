@@ -1,11 +1,19 @@
-"""What the activation functions that read a tensor make of its range."""
+"""What the nodes that read a tensor need of it."""
 
 import math
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass
 
+import numpy as np
 import onnx_ir as ir
 
 from quantcli.graph.edit import attribute, constant, is_op, operand, sole_consumer
-from quantcli.numerics.arrays import UNBOUNDED, Span
+from quantcli.numerics.arrays import UNBOUNDED, Array, Span
+
+_MOVES = ("Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Concat", "Split", "Slice")
+_MEANS = ("GlobalAveragePool", "AveragePool", "ReduceMean", "Resize")
+# Past the first a Sigmoid is within 1e-5 of its limit, and past the second within 0.25%.
+_FLAT_LOGIT, _SURE_LOGIT = 12.0, 6.0
 
 
 def absorbed_clamp(value: ir.Value) -> tuple[ir.Value, Span]:
@@ -27,12 +35,76 @@ def _limit(clip: ir.Node, index: int, default: float) -> float:
     return math.nan if content is None else float(content.reshape(-1)[0])
 
 
-def useful_span(value: ir.Value) -> Span:
-    """The span outside which no reader of `value` can tell one number from another."""
-    spans = [_responds_within(node, value) for node in value.consumers()]
-    if value.is_graph_output() or not spans:
-        return UNBOUNDED
-    return min(0.0, *(low for low, _ in spans)), max(0.0, *(high for _, high in spans))
+@dataclass(frozen=True)
+class Demand:
+    """What a tensor's readers ask of its range, whatever calibration saw."""
+
+    # Beyond this span every reader is flat, so clipping costs nothing.
+    useful: Span = UNBOUNDED
+    # This span has to get through, or a score could never reach its threshold.
+    needed: Span = (0.0, 0.0)
+    # Its channels compete, so any of them may reach what another did.
+    ranked: bool = False
+
+
+def demand_on(value: ir.Value, axis: int | None, inner: Collection[ir.Value]) -> Demand:
+    """`inner` are the values that some layer depends on; the others are results."""
+    reads = list(_reads(value, axis))
+    spans = [_responds_within(node, read) if node else UNBOUNDED for node, read in reads]
+    lows, highs = zip((0.0, 0.0), *spans or [UNBOUNDED], strict=True)
+    ends = [node for node, _ in _reads(value, axis, _MEANS)]
+    scores = any(x and is_op(x, "Sigmoid") and x.outputs[0] not in inner for x in ends)
+    return Demand(
+        (min(lows), max(highs)),
+        (-_SURE_LOGIT, _SURE_LOGIT) if scores and value not in inner else (0.0, 0.0),
+        any(x is None or is_op(x, "Softmax", "LogSoftmax", "ArgMax", "TopK") for x in ends),
+    )
+
+
+def _reads(
+    value: ir.Value, axis: int | None, also: tuple[str, ...] = ()
+) -> Iterator[tuple[ir.Node | None, ir.Value]]:
+    """Each node that computes with the numbers in `value`, with its input; None for an output."""
+    width = _size(value, axis)
+    pending, done = [(value, range(width) if width and axis == 1 else None)], set()
+    for read, channels in pending:
+        if (read, channels) in done:
+            continue
+        done.add((read, channels))
+        if read.is_graph_output():
+            yield None, read
+        for node in read.consumers():
+            if is_op(node, *_MOVES, *also):
+                pending += _moved(node, read, channels)
+            elif not is_op(node, "Shape", "Size"):
+                yield node, read
+
+
+def _size(value: ir.Value | None, axis: int | None) -> int | None:
+    known = value is not None and axis is not None and len(value.shape or ()) > max(axis, 0)
+    size = value.shape[axis] if known and value and value.shape and axis is not None else None
+    return size if isinstance(size, int) else None
+
+
+def _moved(
+    node: ir.Node, read: ir.Value, channels: range | None
+) -> Iterator[tuple[ir.Value, range | None]]:
+    """The outputs that hold these places of axis 1, and where; None if that is not known."""
+    along = attribute(node, "axis", 0) % len(read.shape or [0]) == 1
+    sizes = [_size(x, 1) for x in (node.inputs if node.op_type == "Concat" else node.outputs)]
+    if channels is None or None in sizes or node.op_type not in ("Concat", "Split", "Reshape"):
+        yield from ((output, None) for output in node.outputs)
+    elif not along:
+        yield from ((x, channels if _size(x, 1) == _size(read, 1) else None) for x in node.outputs)
+    elif node.op_type == "Concat":
+        for start, given in zip(np.cumsum([0, *sizes]).tolist(), node.inputs, strict=False):
+            if given is read:
+                yield node.outputs[0], range(start + channels.start, start + channels.stop)
+    else:
+        starts = np.cumsum([0, *sizes]).tolist()
+        for start, stop, output in zip(starts, starts[1:], node.outputs, strict=False):
+            if part := range(max(channels.start - start, 0), min(channels.stop, stop) - start):
+                yield output, part
 
 
 def _responds_within(node: ir.Node, value: ir.Value) -> Span:
@@ -42,11 +114,62 @@ def _responds_within(node: ir.Node, value: ir.Value) -> Span:
         return -3.0, math.inf
     if is_op(node, "Gelu"):
         return -5.0, math.inf  # |gelu(-5)| < 2e-6
+    if is_op(node, "Sigmoid") and _is_gate(node, value):
+        return -8.0, math.inf  # |silu(-8)| < 0.003
     if is_op(node, "HardSigmoid") and (alpha := attribute(node, "alpha", 0.2)) > 0:
         beta = attribute(node, "beta", 0.5)
         return -beta / alpha, (1 - beta) / alpha
-    if is_op(node, "Mul"):  # x * HardSigmoid(x)
+    if is_op(node, "Sigmoid") and not any(is_op(x, "Log") for x in node.outputs[0].consumers()):
+        return -_FLAT_LOGIT, _FLAT_LOGIT
+    if is_op(node, "Mul"):
         for gate in (other.producer() for other in node.inputs if other is not None):
-            if gate is not None and is_op(gate, "HardSigmoid") and gate.inputs[0] is value:
+            if gate is not None and _is_gate(gate, value):
                 return _responds_within(gate, value)[0], math.inf
     return UNBOUNDED
+
+
+def _is_gate(node: ir.Node, value: ir.Value) -> bool:
+    """Whether `node` is the second factor of x * sigmoid(x)."""
+    product = sole_consumer(node.outputs[0]) if is_op(node, "Sigmoid", "HardSigmoid") else None
+    gates = product is not None and is_op(product, "Mul") and value in product.inputs
+    return gates and node.inputs[0] is value
+
+
+def slope_after(value: ir.Value) -> Callable[[Array], Array] | None:
+    """About how steep the activation function that reads `value` is, if one does."""
+    result, (low, high) = absorbed_clamp(value)
+    if result is not value:
+        return lambda x: ((x > low) & (x < high)).astype(np.float32)
+    readers = value.consumers()
+    if any(is_op(x, "Gelu", "HardSwish") or _is_gate(x, value) for x in readers):
+        steepness = 0.85 if is_op(readers[0], "Gelu") else 0.5
+
+        def gated(x: Array) -> Array:
+            half = x * np.float32(steepness)
+            gate = np.tanh(half)
+            return np.asarray((1 + gate) * (1 + half * (1 - gate)) / 2)
+
+        return gated
+    return None
+
+
+def spectrum_reader(value: ir.Value) -> str | None:
+    """Log or Sqrt, if `value` is part of a spectrum that goes there. Its quiet bands then count."""
+    pending, found = [(value, False)], set()
+    for read, squared in pending:
+        for node in (node for node, _ in _reads(read, None) if node):
+            first, second = operand(node, 0), operand(node, 1)
+            fixed = constant(second)
+            if is_op(node, "Log") or (is_op(node, "Sqrt") and squared):
+                found.add(node.op_type)
+            square = is_op(node, "Pow") or (is_op(node, "Mul") and first is second)
+            weighs = (
+                is_op(node, "MatMul", "Conv") and fixed is not None and fixed.min(initial=0) >= 0
+            )
+            keeps = is_op(node, "Sqrt", "Abs", "Clip", "Max", "Relu") or weighs
+            sums = is_op(node, "Add", "Mul", "ReduceSum") and (squared or fixed is not None)
+            if (square or keeps or sums) and (
+                step := (node.outputs[0], squared or square)
+            ) not in pending:
+                pending.append((step[0], step[1] and not is_op(node, "ReduceSum")))
+    return min(found, default=None)

@@ -145,7 +145,7 @@ class ChannelStatistics(Statistic):
     # How many axes follow the channel axis.
     inner_axes: int = 0
 
-    def add(self, x: Array, axis: int, keep: int, rng: np.random.Generator) -> None:
+    def add(self, x: Array, axis: int, keep: int, rng: np.random.Generator, fold: int) -> None:
         """Take in a batch with channels along `axis`, and `keep` more values of each channel."""
         if x.size == 0:
             return
@@ -156,7 +156,7 @@ class ChannelStatistics(Statistic):
             self.highs = -self.lows
             self.total, self.squares = np.zeros(channels), np.zeros(channels)
             self.sample = np.zeros((0, channels), np.float32)
-        fold, count = self.batches % FOLDS, x.size // channels
+        count = x.size // channels
         np.minimum(self.lows[fold], x.min((0, 2)), out=self.lows[fold])
         np.maximum(self.highs[fold], x.max((0, 2)), out=self.highs[fold])
         self.total += np.einsum("ncp->c", x)
@@ -166,6 +166,11 @@ class ChannelStatistics(Statistic):
             self.sample = np.concatenate([self.sample, x[outer, :, inner]])
         self.count += count
         self.batches += 1
+
+    @property
+    def folds(self) -> Array:
+        """Which of them have seen anything."""
+        return np.flatnonzero(self.lows[:, 0] < np.inf)
 
     @property
     def is_usable(self) -> bool:

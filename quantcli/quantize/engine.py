@@ -1,15 +1,19 @@
 """The stages on one float model. Each remembers its results, so a search repeats little."""
 
 from collections.abc import Collection, Hashable
+from dataclasses import replace
 from functools import cache
 
 import onnx_ir as ir
 
 from quantcli.config.matching import check_patterns
 from quantcli.config.schema import Config
+from quantcli.evaluate.tasks.task import Task
+from quantcli.quantize.cost import Costs
 from quantcli.quantize.embedding.finder import find_tables, table_names
 from quantcli.quantize.embedding.record import EmbeddingRecord
 from quantcli.quantize.emit.graph import emit, emit_tables
+from quantcli.quantize.in_order import solve_in_order
 from quantcli.quantize.methods.method import Excluding
 from quantcli.quantize.plan.plan import Plan
 from quantcli.quantize.plan.planner import make_plan
@@ -24,13 +28,16 @@ from quantcli.quantize.statistics.collect import Collector, Observing
 class Engine:
     """Methods are given by name."""
 
-    def __init__(self, floats: FloatModel, config: Config, observing: Observing) -> None:
+    def __init__(
+        self, floats: FloatModel, config: Config, observing: Observing, task: Task | None
+    ) -> None:
         self._floats, self._observing, model = floats, observing, floats.model
         check_patterns(
             config, [*(n.name or "" for n in model.graph.all_nodes()), *table_names(model)]
         )
         self._tables, self._not_tables = find_tables(model)
-        self.settings = resolve_settings(config, model, self._tables)
+        rare = task is not None and task.has_rare_peaks
+        self.settings = replace(resolve_settings(config, model, self._tables), has_rare_peaks=rare)
         self.draft = self._draft(self.settings)
         # Raising a layer's precision must not change the graph that the others are observed in.
         plain = config.model_copy(update={"overrides": (), "exclude": ()})
@@ -39,8 +46,10 @@ class Engine:
         tensors += [planned.layer.input.name or "" for planned in usual.layers]
         tensors += [name for planned in usual.tables for name in planned.static_heads.values()]
         self._collector = Collector(model, observing, tensors)
-        self._solver = Solver(self._collector, observing)
+        self.costs = Costs(self.draft, self._collector)
+        self._solver = Solver(self._collector, self.costs, observing)
         self._bases: dict[Hashable, ir.Model] = {}
+        self._fitted: dict[Hashable, Solution] = {}
         self.excluded = cache(self._excluded)
 
     def _draft(self, settings: Settings) -> Plan:
@@ -49,8 +58,11 @@ class Engine:
     def _excluded(self, name: str) -> dict[str, str]:
         if not isinstance(method := self._solver.methods[name], Excluding):
             return {}
-        self._collector.gather(self._solver.requests(self.draft, [name]))
-        return method.exclude(self.draft, self._collector)
+        return method.exclude(self.draft, self.costs)
+
+    def observe(self, methods: Collection[str]) -> None:
+        """Gather in one pass what these methods will ask for."""
+        self._collector.gather(self._solver.requests(self.draft, methods))
 
     def plan(self, settings: Settings, methods: Collection[str]) -> Plan:
         """Plan, collect, and plan again without the nodes that the statistics rule out."""
@@ -63,14 +75,27 @@ class Engine:
             settings = settings.without(reasons)
 
     def solve(self, plan: Plan, methods: Collection[str]) -> Solution:
-        return self._solver.solve(plan, methods)
+        solution = self._solver.solve(plan, methods)
+        if len(solution.layers) == len(plan.layers):
+            return solution
+        chosen = [method for name, method in self._solver.methods.items() if name in methods]
+        key = frozenset(methods), plan.key
+        if key not in self._fitted:
+            self._fitted[key] = solve_in_order(
+                self._base(solution), solution, self._solver, chosen, self._observing
+            )
+        return self._fitted[key]
 
-    def emit(self, solution: Solution) -> ir.Model:
+    def _base(self, solution: Solution) -> ir.Model:
+        """The float model with the solution's tables."""
         plan = solution.plan
         if (key := (plan.opset, *(x.key for x in plan.tables))) not in self._bases:
             floats = self._floats.at(plan.opset)
             self._bases[key] = emit_tables(floats, plan, solution.tables, solution.heads)
-        model = emit(self._bases[key], solution)
+        return self._bases[key]
+
+    def emit(self, solution: Solution) -> ir.Model:
+        model = emit(self._base(solution), solution)
         float16.narrow(model, self._floats.halves)
         return model
 

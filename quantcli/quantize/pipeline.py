@@ -11,10 +11,11 @@ from quantcli.quantize.engine import Engine
 from quantcli.quantize.plan import refusals
 from quantcli.quantize.plan.plan import Plan
 from quantcli.quantize.prepare.float_model import FloatModel
-from quantcli.quantize.record import CalibrationRecord
+from quantcli.quantize.record import CalibrationRecord, MethodRecord
 from quantcli.quantize.samples import Samples
+from quantcli.quantize.search.levels import Levels, pinned, raised
 from quantcli.quantize.search.methods import choose_methods, requested
-from quantcli.quantize.search.tune import Levels, Search, pinned, raised
+from quantcli.quantize.search.tune import tune
 from quantcli.quantize.search.validation import Validation
 from quantcli.quantize.statistics.cache import Cache
 from quantcli.quantize.statistics.collect import Observing
@@ -35,7 +36,9 @@ def quantize(job: Job, samples: Samples) -> tuple[Draft, Config]:
     # Prepare, fuse, lower and check. Then resolve the settings, and refuse what they cannot give.
     floats = FloatModel(job, samples.fitting or batches)
     task = floats.task(job) if samples.evaluation else None
-    engine = Engine(floats, config, Observing(samples.fitting, job.runtime, config.seed, cache))
+    engine = Engine(
+        floats, config, Observing(samples.fitting, job.runtime, config.seed, cache), task
+    )
     refusals.check_draft(job, engine.draft, engine.tables(engine.draft), bool(samples.fitting))
 
     # Search. Each trial runs the three stages below, and the evaluation samples play no part.
@@ -44,7 +47,7 @@ def quantize(job: Job, samples: Samples) -> tuple[Draft, Config]:
     levels: Levels = {}
     tuned = None
     if config.tune.enabled and validation:
-        levels, tuned = Search(job, samples, validation, engine, methods).run()
+        levels, methods, tuned = tune(job, samples, validation, engine, methods)
 
     plan = engine.plan(raised(engine.settings, levels), methods)  # which collects the statistics
     solution, tables = engine.solve(plan, methods), engine.tables(plan)
@@ -59,7 +62,7 @@ def quantize(job: Job, samples: Samples) -> tuple[Draft, Config]:
         layers=layers,
         activations=activations,
         left_in_float=left_in_float(solution),
-        methods=gains,
+        methods=tuple(x if x.name in methods or not x.kept else _given_up(x) for x in gains),
         tune=tuned,
     )
     embedding = tables if tables.tables or tables.skipped else None
@@ -74,6 +77,10 @@ def quantize(job: Job, samples: Samples) -> tuple[Draft, Config]:
         sections={"calibration": record, "embedding": embedding, "fusion": floats.fusion},
     )
     return draft, pinned(config, engine, methods, levels)
+
+
+def _given_up(method: MethodRecord) -> MethodRecord:
+    return method.model_copy(update={"kept": False, "note": "--tune met the gates only without it"})
 
 
 def _made_up(job: Job) -> Sequence[Batch]:

@@ -70,7 +70,7 @@ class MethodRecord(Record):
 
 
 class RankRecord(Record):
-    """The output SQNR with only this layer quantized, and what the search raised it to."""
+    """The output SQNR with only this layer quantized, or an estimate, and its new level."""
 
     name: str
     sqnr_db: float
@@ -85,6 +85,10 @@ class TuneRecord(Record):
     trials: int
     ranking: tuple[RankRecord, ...]
     config_file: str | None
+    float_kernels: tuple[str, ...] = ()
+    """The layers that were faster in float. Their weights are still stored in 8 bits."""
+    latency_ratio: float | None = None
+    """Under a latency gate, the search's own timing of its answer."""
 
 
 class CacheRecord(Record):

@@ -10,12 +10,14 @@ from quantcli.data.batches import Batches
 from quantcli.data.likeness import Sketches
 from quantcli.data.open import DataSource, open_for
 from quantcli.data.split import split, without_copies
+from quantcli.evaluate.gates import judge_drift
 from quantcli.evaluate.trust import weak_data
 from quantcli.runtime.states import recurrent_inputs
 from quantcli.system.progress import track
 
 _NONE = Batches(origin="generated")
 _VALIDATION_SHARE, _MOST_VALIDATION_SAMPLES = 1 / 8, 64
+_TUNED_HOLDOUT = 1 / 4
 # Real sets repeat a few samples, as sentences do in pairs of sentences.
 _SEEN_SHARE = 0.1
 
@@ -28,6 +30,14 @@ class Samples:
     validation: Batches = _NONE
     evaluation: Batches = _NONE
     notes: tuple[str, ...] = ()
+
+
+def with_holdout(config: Config, has_eval_data: bool) -> Config:
+    """A tuned model clears its drift gates narrowly, so more samples have to judge it."""
+    tunes = config.tune.enabled and judge_drift(config.gates, None)
+    if has_eval_data or not tunes or "holdout" in config.model_fields_set:
+        return config
+    return config.model_copy(update={"holdout": _TUNED_HOLDOUT})
 
 
 def open_samples(

@@ -28,6 +28,7 @@ class NodeSettings:
     per_channel: bool
     block_size: int | None
     codec: str
+    at_load: bool
     # `mode: full`, and whether `quantize_op_types` names this type.
     full: bool
     named: bool
@@ -58,6 +59,7 @@ class NodeSettings:
             per_channel=own.granularity == "channel",
             block_size=own.block_size,
             codec=own.codec,
+            at_load=own.decode_at_load,
             full=own.mode == "full",
             named=named,
             thorough=own.effort != "fast",
@@ -78,6 +80,8 @@ class Settings:
     default: NodeSettings
     nodes: Mapping[str, NodeSettings]
     tables: Mapping[str, NodeSettings]
+    # The task's: any channel may fire as strongly as others did in calibration.
+    has_rare_peaks: bool = False
 
     def edited(self, edits: Mapping[str, Mapping[str, Any]]) -> Self:
         """With some fields changed, for the nodes and tables that `edits` names."""

@@ -1,5 +1,6 @@
 """Running a model in onnxruntime."""
 
+import os
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -52,7 +53,9 @@ def provider_named(name: str) -> str:
 
 def _options(runtime: Runtime, optimize: bool, entries: Mapping[str, str]) -> ort.SessionOptions:
     options = ort.SessionOptions()
-    options.log_severity_level, options.intra_op_num_threads = _FATAL_ONLY, runtime.threads
+    options.log_severity_level = _FATAL_ONLY
+    # Left to itself, the runtime takes each of the host's physical cores, whatever the limits.
+    options.intra_op_num_threads = runtime.threads or cores() * (cores() < (os.cpu_count() or 1))
     if not optimize:
         options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
     # Idle workers would otherwise spin on the cores that numpy needs between runs.
@@ -65,6 +68,8 @@ class Session:
     """A loaded model whose failures are `ModelError`s.
 
     It is read from `path` if that is given, and leaves its optimized graph at `optimized`.
+    With `as_written`, the runtime fuses no quantized operator. Unless it `quantizes`, it leaves a
+    float layer between quantized tensors in float.
     """
 
     def __init__(
@@ -75,12 +80,17 @@ class Session:
         packed: bool | None = None,
         path: Path | None = None,
         optimized: Path | None = None,
+        as_written: bool = False,
+        quantizes: bool = True,
     ) -> None:
         content = path or storage.to_proto(model).SerializeToString()
         self._tensors = [tensor for _, tensor in storage.initializers(model)]  # keeps their files
         sizes = [tensor.nbytes for tensor in self._tensors]
         packed = sum(sizes) < _UNPACKED_FROM_BYTES if packed is None else packed
-        entries = {"disable_prepacking": str(int(not packed))}
+        entries = {
+            "disable_prepacking": str(int(not packed)),
+            "disable_quant_qdq": str(int(as_written)),
+        }
         if path is None:
             entries["model_external_initializers_file_folder_path"] = str(storage.root())
         # With a side file the graph stays small, but the runtime copies each tensor whole to write
@@ -91,7 +101,11 @@ class Session:
         options.optimized_model_filepath = str(optimized or "")
         try:
             self._session = ort.InferenceSession(
-                content, options, providers=[runtime.provider], enable_fallback=0
+                content,
+                options,
+                providers=[runtime.provider],
+                enable_fallback=0,
+                disabled_optimizers=[] if quantizes else ["WeightBiasQuantization"],
             )
         except Exception as error:  # the runtime's errors share no base class
             raise ModelError(f"onnxruntime cannot load the model: {_brief(error)}") from error

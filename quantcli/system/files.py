@@ -1,6 +1,7 @@
 """Files: reading text, writing so that a name never holds a part, and hashing what is kept."""
 
 import hashlib
+import io
 import json
 import os
 import secrets
@@ -103,20 +104,28 @@ def code_hash() -> str:
 
 
 def read_text(path: Path, limit: int, error_type: type[InputError]) -> str:
-    """The text of a UTF-8, UTF-16 or UTF-32 file of at most `limit` bytes, lines ending in LF."""
+    return "".join(read_lines(path, limit, error_type))
+
+
+def read_lines(path: Path, limit: int, error_type: type[InputError]) -> Iterator[str]:
+    """The lines of a UTF-8, UTF-16 or UTF-32 file of at most `limit` bytes, ending in LF."""
+    too_long = error_type(
+        f"{path} is over the limit of {limit >> 20} MiB for such a file. "
+        "Check that it is the right one, or shorten it."
+    )
+    number, room = 0, limit
     try:
+        if path.stat().st_size > limit:
+            raise too_long
         with path.open("rb") as file:
-            content = file.read(limit + 1)
+            text = io.TextIOWrapper(file, json.detect_encoding(file.peek(4)))
+            while line := text.readline(room + 1):  # a pipe has no size to check
+                number, room = number + 1, room - len(line)
+                if room < 0:
+                    raise too_long
+                yield line
     except OSError as error:
         raise error_type(f"Cannot read {path}: {error.strerror}. Check the path.") from error
-    if len(content) > limit:
-        raise error_type(
-            f"{path} is over the limit of {limit >> 20} MiB for such a file. "
-            "Check that it is the right one, or shorten it."
-        )
-    try:
-        text = content.decode(json.detect_encoding(content))
-    except UnicodeDecodeError as error:
-        line = content.count(b"\n", 0, error.start) + 1
-        raise error_type(f"{path}:{line}: this is not UTF-8 text. Save it as UTF-8.") from error
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+    except UnicodeError as error:
+        number += 1 + getattr(error, "object", b"").count(b"\n", 0, getattr(error, "start", 0))
+        raise error_type(f"{path}:{number}: this is not UTF-8 text. Save it as UTF-8.") from error

@@ -4,8 +4,10 @@ import os
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from contextvars import copy_context
 from itertools import islice
+from pathlib import Path
 from typing import TypeVar
 
 T = TypeVar("T")
@@ -19,8 +21,19 @@ SERIAL_BLAS = dict.fromkeys(
 )
 
 
+# A container's CPU time and its period, in version 2 and version 1 of Linux's control groups.
+_CGROUP = Path("/sys/fs/cgroup")
+_QUOTAS = (("cpu.max",), ("cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"))
+
+
 def cores() -> int:
-    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    """The cores that this process may run on, or fewer under a container's quota."""
+    count = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    for files in _QUOTAS:
+        with suppress(OSError, ValueError):  # no such file, or "max"
+            quota, period = map(int, " ".join((_CGROUP / x).read_text() for x in files).split())
+            count = min(count, -(-quota // period)) if quota > 0 else count
+    return count
 
 
 def ahead(items: Iterator[T]) -> Iterator[T]:

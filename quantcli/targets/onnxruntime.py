@@ -65,6 +65,14 @@ def _unshare_signed_codes(editor: edit.Editor, _: _Layers) -> None:
             _unshare(editor, node)
 
 
+def _keep_plain_norms(editor: edit.Editor, layers: _Layers) -> None:
+    """The runtime would fuse an Add and a LayerNormalization into a kernel that is slower."""
+    for node in list(editor.model.graph.all_nodes()):
+        add = node.inputs[0].producer() if node.inputs and node.inputs[0] else None
+        if add and edit.is_op(node, "LayerNormalization") and edit.is_op(add, "Add"):
+            add.op_type = "Add" if any(map(edit.is_constant, add.inputs)) else "Sum"
+
+
 def _shield(editor: edit.Editor, node: ir.Node) -> None:
     barrier = editor.before(node, "Sum", node.inputs[:1], f"{node.name}_barrier")
     node.replace_input_with(0, barrier)
@@ -142,7 +150,8 @@ VNNI = Target(
     layers={"Conv": "always", "Gemm": "for_operators", "MatMul": "never"},
     operators=OPERATORS,
     bias=_bias,
-    final_passes=(add_barriers, _unshare_signed_codes),
+    decodes_at_load=True,
+    final_passes=(add_barriers, _unshare_signed_codes, _keep_plain_norms),
 )
 # Without VNNI, x86 kernels add adjacent uint8 x int8 products in int16, which holds 255 x 128.
 ANY_CPU = replace(VNNI, pair_bound=128)

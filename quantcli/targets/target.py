@@ -51,6 +51,8 @@ class Target:
     wide_weights: bool = True
     # Float layers among integer ones cost it little.
     mixes_float: bool = True
+    # It folds a Cast and a Mul at load, but would run a DequantizeLinear on every call.
+    decodes_at_load: bool = False
     final_passes: tuple[FinalPass, ...] = ()
 
     def data_inputs(self, node: ir.Node) -> dict[int, ir.Value]:

@@ -8,13 +8,25 @@ from tests.nets import Net
 from tests.quantize.runs import calibrated
 
 
+def spike(rng, shape):
+    """As on a transformer's first token."""
+    return np.broadcast_to(2e4 * (np.arange(shape[1]) == 0)[:, None], shape)
+
+
 @pytest.fixture(scope="module")
 def source(tmp_path_factory):
     net, gains = Net("methods"), np.geomspace(1, 4, 128)
-    gains[:3] = 300
-    x = net.op("Relu", net.conv(net.op("Relu", net.conv(net.image(), 4, 4)), 4, 128))
+    gains[:3], loud = 300, np.arange(128) < 3
+    x = net.op("HardSwish", net.conv(net.op("Relu", net.conv(net.image(), 4, 4)), 4, 32))
+    x = net.op(
+        "HardSwish", net.op("Conv", x, net.random(32, 1, 3, 3, scale=0.4), group=32, pads=[1] * 4)
+    )
+    x = net.op("Relu", net.conv(x, 32, 128))
     x = net.op("Transpose", net.op("Reshape", x, net.const([0, 128, 64])), perm=[0, 2, 1])
     x = net.op("LayerNormalization", x, net.const(gains), net.random(128))
+    x = net.op(
+        "Add", x, net.op("Mul", net.input("spike", ["batch", 64, 1], spike), net.const(loud * 1.0))
+    )
     weight = net.rng.normal(0, 0.1, (128, 128)) / np.sqrt(gains)[:, None]
     net.output(net.dense(net.op("Relu", net.op("MatMul", x, net.const(weight))), 128, 16))
     return net.save(tmp_path_factory.mktemp("methods"))

@@ -17,4 +17,4 @@ LONG = "a dog " * 40_000 + "barks"
 )
 def test_cells_that_are_long_or_span_lines(tmp_path, content, cells):
     (tmp_path / "t.csv").write_text(content)
-    assert [row.cells for row in read_table(tmp_path / "t.csv", ["text"])[1:]] == cells
+    assert [row.cells for row in read_table(tmp_path / "t.csv", ["text"])][1:] == cells

@@ -1,8 +1,11 @@
 import json
 import sys
+import tracemalloc
 
 import pytest
 
+from quantcli.config.data import Data
+from quantcli.data.open import open_data
 from quantcli.system.errors import DataError
 from tests.data.specs import labels_in, opened, spec
 
@@ -104,3 +107,14 @@ def test_what_text_needs_is_named(folder, monkeypatch):
 def test_accents_that_are_stored_apart_from_their_letters(folder):
     (folder / "a.txt").write_text("good cafe\N{COMBINING ACUTE ACCENT}", "utf-8")
     assert fed(opened(folder, IDS)) == [[[1, 3]]]
+
+
+@pytest.mark.parametrize(("name", "head"), [("b.txt", ""), ("b.csv", "text\n")])
+def test_lines_that_max_samples_skips_are_not_kept(folder, name, head):
+    (folder / name).write_text(head + "good film\n" * 20_000 + "no no no\n" * 20_000)
+    tracemalloc.start()
+    batches = open_data(folder / name, [IDS], Data(), max_samples=40)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 2_000_000 and len(batches) == 40
+    assert {len(ids[0]) for ids in fed(batches)} == {2, 3}

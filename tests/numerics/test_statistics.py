@@ -47,7 +47,7 @@ def test_statistics_do_not_grow_with_the_data():
     for _ in range(50):
         x = rng.normal(2, 3, (4, 6, 50)).astype("f4")
         histogram.add(x)
-        channels.add(x, 1, 0, rng)
+        channels.add(x, 1, 0, rng, 0)
         sizes.append(len(pickle.dumps((histogram, channels))))
     assert sizes[-1] < sizes[0] + 16
     np.testing.assert_allclose(channels.variance, 9, rtol=0.05)

@@ -90,10 +90,8 @@ def test_a_noisy_stem_is_left_in_float_and_reported(tmp_path):
 
 
 def test_a_method_that_does_harm_is_dropped(tmp_path, monkeypatch):
-    monkeypatch.setattr(
-        BiasCorrection, "correct", lambda _, __, codes: np.ones(codes.shape[2], "f4")
-    )
-    run = calibrated(mixed_net(), tmp_path)
+    monkeypatch.setattr(BiasCorrection, "correct", lambda _, __, ___, earlier: earlier + 1)
+    run = calibrated(mixed_net(), tmp_path, methods={"sequential": False})
     assert not run.methods["bias_correction"].kept
     assert run.methods["bias_correction"].gain_db < -10
     assert run.methods["rounding"].kept

@@ -2,7 +2,8 @@ import numpy as np
 import pytest
 
 import quantcli
-from quantcli.quantize.search.tune import Search
+from quantcli.quantize.search.accuracy import AccuracySearch
+from quantcli.quantize.search.trials import Trials
 from tests.nets import Net
 from tests.quantize.runs import calibrated
 
@@ -88,6 +89,21 @@ def test_a_gate_that_the_data_cannot_judge_is_refused(source, tmp_path):
 
 
 def test_an_answer_that_other_samples_do_not_confirm_is_not_met(source, tmp_path, monkeypatch):
-    monkeypatch.setattr(Search, "_is_confirmed", lambda *_: False)
+    monkeypatch.setattr(AccuracySearch, "_is_confirmed", lambda *_, **__: False)
     run = calibrated(source, tmp_path, gates={"min_sqnr_db": 28}, tune=TUNE, effort="fast")
     assert not run.report.calibration.tune.met
+
+
+def test_the_number_of_trials_does_not_grow_with_the_layers(tmp_path, monkeypatch):
+    net, built = Net("deep"), []
+    x = net.input("x", ["batch", 16, 8])
+    for index in range(60):
+        x = net.op(
+            "Add", x, net.op("MatMul", x, net.random(8, 8, scale=2 if index == 37 else 0.01))
+        )
+    net.output(x)
+    build = Trials.build
+    monkeypatch.setattr(Trials, "build", lambda *given: built.append(1) or build(*given))
+    run = calibrated(net, tmp_path, gates={"min_sqnr_db": 48}, tune=TUNE, effort="fast")
+    assert run.report.passed and len(built) < 55
+    assert run.report.calibration.tune.ranking[0].name == run.report.calibration.layers[37].name

@@ -6,7 +6,7 @@ import numpy as np
 import onnx_ir as ir
 
 from quantcli.evaluate.inspection.record import Granularity, QuantizerRecord
-from quantcli.graph.edit import attribute, operand
+from quantcli.graph.edit import attribute, is_op, operand
 from quantcli.graph.layers import Layer, kernel_of
 from quantcli.numerics.arithmetic import IntType, QParams, sqnr_db
 from quantcli.numerics.arrays import Array
@@ -156,5 +156,16 @@ def of_weight(layer: Layer) -> StoredQuantizer | None:
     while value is not None and (producer := value.producer()):
         if producer.op_type == "DequantizeLinear":
             return of_node(producer)
+        if layer.origin.quantized and (scale := _factor(producer)) and scale.shape is not None:
+            axis = next((i for i, size in enumerate(scale.shape) if size != 1), 0) - len(
+                scale.shape
+            )
+            return StoredQuantizer(stored, scale, None, _dtype(stored), axis=axis)
         value = operand(producer, 0)
     return StoredQuantizer(stored, None, None, _dtype(stored)) if layer.origin.quantized else None
+
+
+def _factor(node: ir.Node) -> ir.Value | None:
+    """The scale of codes that are decoded by a Cast and a Mul."""
+    first = node.inputs[0] if is_op(node, "Mul") else None
+    return node.inputs[1] if first and is_op(first.producer(), "Cast") else None

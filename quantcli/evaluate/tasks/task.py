@@ -44,6 +44,8 @@ class Task:
     # What its agreement is, and under which a model has lost too much to go unremarked.
     measure: str | None = None
     doubtful_below: ClassVar = 0.9
+    # Its answers are peaks that most samples lack, so calibration sees few channels at full height.
+    has_rare_peaks: ClassVar = False
     # Where the task's output is one score, the value above which it says yes.
     threshold: float | None = None
 

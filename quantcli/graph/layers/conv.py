@@ -31,7 +31,7 @@ class Conv(Layer):
         return Window.of(self.node, self.shape[2:])
 
     def runs(self) -> Array | None:
-        if self.shape[:2] == (self.groups, 1):
+        if self.is_depthwise:
             return None  # the depthwise kernel widens before it adds
         return np.arange(self.depth).reshape(-1, self.taps).T.reshape(1, -1)
 

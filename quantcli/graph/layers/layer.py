@@ -110,6 +110,10 @@ class Layer:
         return 1
 
     @property
+    def is_depthwise(self) -> bool:
+        return self.window is not None and self.shape[:2] == (self.groups, 1)
+
+    @property
     def window(self) -> Window | None:
         return None
 

@@ -36,7 +36,7 @@ class Window:
     def is_padded(self) -> bool:
         return any(self.pads) or (self.auto_pad.startswith("SAME") and max(self.kernel) > 1)
 
-    def patches(self, x: Array, count: int, rng: np.random.Generator) -> Array:
+    def patches(self, x: Array, count: int, rng: np.random.Generator, zero: int) -> Array:
         """Up to `count` patches of `x`, as [R, channel, *kernel]."""
         sizes = x.shape[2:]
         spans = [(k - 1) * d + 1 for k, d in zip(self.kernel, self.dilations, strict=True)]
@@ -54,7 +54,7 @@ class Window:
             index = start[:, None] + offsets[axis] * self.dilations[axis]
             inside, position = inside & (index >= 0) & (index < size), position * size + index
         found = x.reshape(*x.shape[:2], -1)[sample[:, None], :, position * inside]
-        found[~inside] = 0
+        found[~inside] = zero
         return np.asarray(found.transpose(0, 2, 1).reshape(len(found), -1, *self.kernel))
 
     def _padding(self, sizes: tuple[int, ...], spans: list[int]) -> list[tuple[int, int]]:
@@ -68,10 +68,12 @@ class Window:
         return [(before, total - before) for before, total in zip(first, totals, strict=True)]
 
 
-def sample_rows(x: Array, window: Window | None, count: int, rng: np.random.Generator) -> Array:
-    """Up to `count` of the rows in `x`, as [R, G * K]."""
+def sample_rows(
+    x: Array, window: Window | None, count: int, rng: np.random.Generator, zero: int = 0
+) -> Array:
+    """Up to `count` of the rows in `x`, as [R, G * K]. Padding holds `zero`."""
     if window is not None:
-        patches = window.patches(x, count, rng)
+        patches = window.patches(x, count, rng, zero)
         return patches.reshape(len(patches), -1)
     rows = x.reshape(-1, x.shape[-1])
     return rows if count >= len(rows) else rows[_some(len(rows), count, rng)]

@@ -21,6 +21,7 @@ class Activations:
         self._editor, self.quantizers = editor, quantizers
         self._values = {value.name: value for value in edit.values(editor.model)}
         self._codes: dict[tuple[Quantizer, ir.Graph | None], ir.Value] = {}
+        self._places = {node: place for place, node in enumerate(editor.model.graph.all_nodes())}
         self._parameters: dict[QParams, list[ir.Value]] = {}
         # The Mul and Add nodes that apply transforms, which a neighbour may be able to absorb.
         self.affine_nodes: list[ir.Node] = []
@@ -38,33 +39,27 @@ class Activations:
 
     def read(self, quantizer: Quantizer, reader: ir.Node) -> ir.Value:
         """The dequantized, still transformed tensor, in front of `reader`."""
-        key = quantizer, None if quantizer.at_source else reader.graph
-        qparams = self._qparams(quantizer)
-        if key not in self._codes:
-            value = self._transformed(quantizer, reader)
-            stem = f"{quantizer.tensor}_q"
-            self._codes[key] = self._editor.before(
-                reader, "QuantizeLinear", [value, *qparams], stem
-            )
-        inputs = [self._codes[key], *qparams]
+        inputs = [self.codes(quantizer, reader), *self._qparams(quantizer)]
         return self._editor.before(reader, "DequantizeLinear", inputs, f"{quantizer.tensor}_dq")
 
-    def restore_for_float_readers(self) -> None:
-        """Give the original units back to all that still read a tensor quantized at its source."""
-        for quantizer in self.quantizers:
-            if not quantizer.at_source:
-                continue
-            codes = self._codes[quantizer, None]
-            node = codes.producer()
-            assert node is not None
-            value = node.inputs[0]
-            assert value is not None
-            if len(value.uses()) == 1 and not value.is_graph_output():
-                continue
-            nodes = self._restoring(quantizer, codes)
-            node.append(nodes)
-            self._editor.take_over(value, nodes[-1].outputs[0])
-            node.replace_input_with(0, value)
+    def codes(self, quantizer: Quantizer, reader: ir.Node) -> ir.Value:
+        key = quantizer, None if quantizer.at_source else reader.graph
+        if key not in self._codes:
+            first = self._first_reader(quantizer, reader)
+            inputs = [self._transformed(quantizer, first), *self._qparams(quantizer)]
+            self._codes[key] = self._editor.before(
+                first, "QuantizeLinear", inputs, f"{quantizer.tensor}_q"
+            )
+        return self._codes[key]
+
+    def _first_reader(self, quantizer: Quantizer, reader: ir.Node) -> ir.Node:
+        """Readers are not rewritten in the order in which they run."""
+        others = (
+            node for node in self.original(quantizer).consumers() if node.graph is reader.graph
+        )
+        return min(
+            (x for x in (reader, *others) if x in self._places), key=self._places.__getitem__
+        )
 
     def _restoring(self, quantizer: Quantizer, codes: ir.Value) -> list[ir.Node]:
         editor, transform = self._editor, self.quantizers[quantizer].transform
@@ -89,10 +84,17 @@ class Activations:
         node = self._editor.node(
             "QuantizeLinear", [value, *self._qparams(quantizer)], f"{quantizer.tensor}_q"
         )
-        producer = value.producer()
+        producer, codes = value.producer(), node.outputs[0]
         assert producer is not None
-        producer.append(node)
-        self._codes[quantizer, None] = node.outputs[0]
+        # Float readers get the original units back. Where there are none, these nodes are removed.
+        restoring = self._restoring(quantizer, codes)
+        producer.append([node, *restoring])
+        self._editor.take_over(value, restoring[-1].outputs[0])
+        node.replace_input_with(0, value)
+        self._codes[quantizer, None], self._values[quantizer.tensor] = (
+            codes,
+            restoring[-1].outputs[0],
+        )
 
     def _transformed(self, quantizer: Quantizer, reader: ir.Node) -> ir.Value:
         value = self.original(quantizer)

@@ -7,13 +7,13 @@ import onnx_ir as ir
 
 from quantcli.graph import edit
 from quantcli.graph.edit import Editor, remove_unused
+from quantcli.graph.folding import fold
 from quantcli.numerics.arithmetic import QParams
 from quantcli.quantize.embedding.decoder import decode_lookup
 from quantcli.quantize.embedding.head import rewrite_head
 from quantcli.quantize.embedding.stored import Stored
 from quantcli.quantize.embedding.verify import check_decoder
 from quantcli.quantize.embedding.writer import Writer
-from quantcli.quantize.emit.absorb import absorb_transforms
 from quantcli.quantize.emit.activations import Activations
 from quantcli.quantize.emit.layers import Layers
 from quantcli.quantize.plan.plan import Plan
@@ -47,26 +47,34 @@ def emit_tables(
     return model
 
 
+class Emitter:
+    """Rewrites a copy of `model`, which has the planned one's names, one node at a time."""
+
+    def __init__(self, model: ir.Model, solution: Solution) -> None:
+        self.model, self._plan = model.clone(), solution.plan
+        self._editor = edit.Editor(self.model)
+        self.nodes = {node.name or "": node for node in self.model.graph.all_nodes()}
+        self.activations = Activations(self._editor, solution.quantizers)
+        self.layers = Layers(self._editor, self.activations, self.nodes)
+        for operator in self._plan.operators:
+            node = self.nodes[operator.name]
+            for index, quantizer in operator.inputs.items():
+                node.replace_input_with(index, self.activations.read(quantizer, node))
+
+    def finish(self) -> ir.Model:
+        edit.remove_unused(self.model)
+        for node in self.activations.affine_nodes:
+            fold(self._editor, node)
+        layers = (x for x in self._plan.layers if not x.at_load)
+        gives_codes = {x.layer.name: bool(x.output) if x.fuses else None for x in layers}
+        for final_pass in self._plan.target.final_passes:
+            final_pass(self._editor, gives_codes)
+        edit.remove_unused(self.model)
+        return self.model
+
+
 def emit(model: ir.Model, solution: Solution) -> ir.Model:
-    """A quantized copy of `model`, which has the node and tensor names of the planned one."""
-    plan, model = solution.plan, model.clone()
-    editor = edit.Editor(model)
-    nodes = {node.name: node for node in model.graph.all_nodes()}
-    activations = Activations(editor, solution.quantizers)
-    layers = Layers(editor, activations, nodes)
-    planned_layers = {planned.layer.name: planned for planned in plan.layers}
-    operators = {operator.name: operator for operator in plan.operators}
-    for name, node in nodes.items():
-        if name in planned_layers:
-            layers.rewrite(planned_layers[name], solution.layers[name])
-        elif name in operators:
-            for index, quantizer in operators[name].inputs.items():
-                node.replace_input_with(index, activations.read(quantizer, node))
-    activations.restore_for_float_readers()
-    edit.remove_unused(model)
-    absorb_transforms(editor, activations.affine_nodes)
-    gives_codes = {k: bool(x.output) if x.fuses else None for k, x in planned_layers.items()}
-    for final_pass in plan.target.final_passes:
-        final_pass(editor, gives_codes)
-    edit.remove_unused(model)
-    return model
+    emitter = Emitter(model, solution)
+    for planned in solution.plan.layers:
+        emitter.layers.rewrite(planned, solution.layers[planned.layer.name])
+    return emitter.finish()

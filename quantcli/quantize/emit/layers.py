@@ -19,7 +19,7 @@ class Layers:
     """Rewrites layers in place, so that each keeps its name."""
 
     def __init__(
-        self, editor: edit.Editor, activations: Activations, nodes: Mapping[str | None, ir.Node]
+        self, editor: edit.Editor, activations: Activations, nodes: Mapping[str, ir.Node]
     ) -> None:
         self._editor, self._activations, self._nodes = editor, activations, nodes
         self._shared: dict[Any, ir.Value] = {}
@@ -27,7 +27,7 @@ class Layers:
     def rewrite(self, planned: LayerPlan, solved: SolvedLayer) -> None:
         layer, node = planned.layer, self._nodes[planned.layer.name]
         if layer.bias_add is not None:
-            self._drop(self._nodes[layer.bias_add.name], node)
+            self._drop(self._nodes[layer.bias_add.name or ""], node)
         addend = self._normalise_gemm(node, planned) if node.op_type == "Gemm" else None
         if planned.dynamic:
             self._scale_at_run_time(node, planned, solved)
@@ -102,6 +102,10 @@ class Layers:
         layer, scheme, qparams = planned.layer, planned.weights, solved.qparams
         attributes = {"axis": 1 if layer.is_dense else layer.output_axis}
         scale, zero_point = (_per_output(x, planned) for x in (qparams.scale, qparams.zero_point))
+        if planned.at_load:
+            inner = 0 if layer.is_dense else len(layer.shape) - 1 - layer.output_axis
+            scale = scale.reshape((*scale.shape, *(1,) * inner))
+            return self._decoded(node, self._codes(node, planned, solved), scale)
         if scheme.block_size is not None:
             scale, zero_point = qparams.scale[0], qparams.zero_point[0]
             attributes = {"axis": 0, "block_size": scheme.block_size}
@@ -116,6 +120,11 @@ class Layers:
             for value in inputs:
                 _move(value, home)
         return self._editor.before(node, "DequantizeLinear", inputs, f"{stem}_dq", "", **attributes)
+
+    def _decoded(self, node: ir.Node, codes: ir.Value, scale: Array) -> ir.Value:
+        editor, stem = self._editor, codes.name or ""
+        wide = editor.before(node, "Cast", [codes], f"{stem}_cast", to=ir.DataType.FLOAT)
+        return editor.before(node, "Mul", [wide, editor.constant(scale, f"{stem}_scale")], stem)
 
     def _bias(
         self, node: ir.Node, planned: LayerPlan, solved: SolvedLayer, bias: Array
@@ -174,7 +183,11 @@ class Layers:
 
 def _home(node: ir.Node, planned: LayerPlan) -> ir.Graph | None:
     """A weight-only kernel packs its weight, which it cannot take from an outer graph."""
-    return node.graph if planned.layer.is_dense and not (planned.fuses or planned.dynamic) else None
+    return (
+        node.graph
+        if planned.layer.is_dense and not (planned.fuses or planned.dynamic or planned.at_load)
+        else None
+    )
 
 
 def _move(constant: ir.Value, graph: ir.Graph) -> None:

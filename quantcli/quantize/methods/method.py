@@ -1,15 +1,16 @@
 """What a method is. Its base class says at which stage of `solve` it acts."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, ClassVar
 
-import numpy as np
-
 from quantcli.numerics.arithmetic import QParams
 from quantcli.numerics.arrays import Array
+from quantcli.numerics.hessian import Hessian, factorise, parts
+from quantcli.numerics.products import product
+from quantcli.quantize.cost import Costs
 from quantcli.quantize.plan.plan import LayerPlan, Plan, Quantizer
 from quantcli.quantize.solve.weights import WeightQParams
 from quantcli.quantize.statistics.collect import Collector
@@ -23,8 +24,6 @@ class Method:
     """It is kept unless the validation set shows that it does harm."""
 
     needs_data: ClassVar = False
-    # For a method that costs speed: it is tried last, and has to gain this much.
-    least_gain_db: ClassVar[float | None] = None
 
     def __init__(self, name: str) -> None:
         self.name = name
@@ -35,7 +34,7 @@ class Method:
         return ()
 
     def is_worth_trying(self, target: Target, db: float) -> bool:
-        """Whether a method that costs speed suits a model that has reached `db` without it."""
+        """Whether it suits the target, and a model that earlier methods brought to `db`."""
         return True
 
 
@@ -43,7 +42,7 @@ class Excluding(Method, ABC):
     """Before the plan: leaves some nodes in float."""
 
     @abstractmethod
-    def exclude(self, draft: Plan, collector: Collector) -> dict[str, str]:
+    def exclude(self, draft: Plan, costs: Costs) -> dict[str, str]:
         """Names, each with its reason."""
 
 
@@ -52,33 +51,52 @@ class Transforming(Method, ABC):
 
     @abstractmethod
     def transform(
-        self, plan: Plan, collector: Collector, earlier: Mapping[Quantizer, Proposal]
+        self, plan: Plan, collector: Collector, costs: Costs, earlier: Mapping[Quantizer, Proposal]
     ) -> dict[Quantizer, Proposal]:
         """Proposals that add to, or replace, those of `earlier` methods."""
 
 
-@dataclass(frozen=True)
+class Inputs:
+    """A layer's input rows, in transformed units. Layers that read one tensor share them.
+
+    `exact` are the float model's, as [G, R, K]. `seen` are the same rows in the model that is
+    quantized up to this layer, if that is being run.
+    """
+
+    def __init__(
+        self, exact: Array, seen: Array | None, flat: Array | None, centred: bool, threads: int
+    ) -> None:
+        self.exact, self.seen, self.flat, self._centred = exact, seen, flat, centred
+        self.threads = threads
+        self._hessian: Hessian | None = None
+
+    def hessians(self, partners: Array | None) -> Iterator[Hessian]:
+        rows = self.exact if self.seen is None else self.seen
+        for inputs in parts(rows.shape[2], partners):
+            if self._hessian is None or len(self._hessian.order) < rows.shape[2]:
+                self._hessian = None  # before the next takes as much memory
+                self._hessian = factorise(rows, inputs, self._centred, self.threads)
+            yield self._hessian
+
+
+@dataclass(frozen=True, eq=False)
 class Problem:
-    """One layer between transformed tensors. `memo` is shared by the layers that read its input."""
+    """One layer between transformed tensors."""
 
     planned: LayerPlan
     matrix: Array
-    qparams: WeightQParams
-    transform: Transform | None
+    bias: Array | None
     input_qparams: QParams | None
-    collector: Collector
-    memo: dict[Hashable, Any]
+    output_transform: Transform | None
+    inputs: Inputs
 
     @cached_property
-    def rows(self) -> Array:
-        """Some of the float model's input rows, in their own units."""
-        return self.collector[Rows.of(self.planned)].read()
+    def output(self) -> Array:
+        """The float layer's, without its bias."""
+        return product(self.inputs.exact, self.matrix, self.inputs.threads)
 
-    @cached_property
-    def mean(self) -> Array | None:
-        """The mean row, unless the rows are too few or not finite to fit anything to."""
-        mean = self.rows.mean(0, keepdims=True) if len(self.rows) > 1 else None
-        return mean if mean is not None and np.isfinite(mean).all() else None
+    def hessians(self) -> Iterator[Hessian]:
+        return self.inputs.hessians(self.planned.layer.partners())
 
 
 class Fitting(Method):
@@ -94,7 +112,7 @@ class Rounding(Fitting, ABC):
     """After the weight's scales are chosen: picks its codes."""
 
     @abstractmethod
-    def round(self, problem: Problem) -> Array:
+    def round(self, problem: Problem, qparams: WeightQParams) -> Array:
         """The codes, as [G, K, N]."""
 
 
@@ -102,5 +120,16 @@ class Correcting(Fitting, ABC):
     """After rounding: adds to the bias."""
 
     @abstractmethod
-    def correct(self, problem: Problem, codes: Array) -> Array:
-        """One number for each output channel."""
+    def correct(self, problem: Problem, rounded: Array, earlier: Array) -> Array:
+        """What to add in place of `earlier`, as [G, 1, N]. The codes stand for `rounded`."""
+
+
+class Refitting(Correcting, ABC):
+    """Before the weight's scales are chosen: changes it, going by the partly quantized model.
+
+    Layers are then solved in order.
+    """
+
+    @abstractmethod
+    def refit(self, problem: Problem) -> Array:
+        """The matrix to round."""

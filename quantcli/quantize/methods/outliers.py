@@ -5,6 +5,7 @@ It is LLM.int8's decomposition (Dettmers et al. 2022) with fixed channels, on an
 
 from collections.abc import Mapping
 
+from quantcli.quantize.cost import Costs
 from quantcli.quantize.methods.method import Transforming
 from quantcli.quantize.plan.plan import Plan, Quantizer
 from quantcli.quantize.statistics.collect import Collector
@@ -16,7 +17,7 @@ _MOST_CHANNELS = 1 / 32
 
 class Outliers(Transforming):
     def transform(
-        self, plan: Plan, collector: Collector, earlier: Mapping[Quantizer, Proposal]
+        self, plan: Plan, collector: Collector, costs: Costs, earlier: Mapping[Quantizer, Proposal]
     ) -> dict[Quantizer, Proposal]:
         layers, found = plan.readers(), {}
         for quantizer, plain in earlier.items():
@@ -27,7 +28,7 @@ class Outliers(Transforming):
                 continue
             if plain not in self.known:
                 seen, symmetric = {quantizer: plain.statistics}, plan.target.symmetric
-                split = propose(region, seen, layers, symmetric, counts, methods)[quantizer]
+                split = propose(region, seen, layers, symmetric, counts, methods, costs)[quantizer]
                 self.known[plain] = split if split.cost < plain.cost else plain
             found[quantizer] = self.known[plain]
         return found

@@ -7,6 +7,7 @@ noise model expects to do best.
 
 from collections.abc import Iterable, Mapping
 
+from quantcli.quantize.cost import Costs
 from quantcli.quantize.methods.method import Transforming
 from quantcli.quantize.plan.plan import Plan, Quantizer
 from quantcli.quantize.statistics.collect import Collector
@@ -21,7 +22,7 @@ class Equalisation(Transforming):
         return _requests(plan).values()
 
     def transform(
-        self, plan: Plan, collector: Collector, earlier: Mapping[Quantizer, Proposal]
+        self, plan: Plan, collector: Collector, costs: Costs, earlier: Mapping[Quantizer, Proposal]
     ) -> dict[Quantizer, Proposal]:
         seen = {quantizer: collector[request] for quantizer, request in _requests(plan).items()}
         widths = {quantizer: len(x.total) for quantizer, x in seen.items() if x.is_usable}
@@ -33,7 +34,7 @@ class Equalisation(Transforming):
                 for x, channels in region.channels.items()
             )
             if key not in self.known:
-                self.known[key] = propose(region, seen, layers, symmetric, [0], (self.name,))
+                self.known[key] = propose(region, seen, layers, symmetric, [0], (self.name,), costs)
             found |= self.known[key]
         return found
 

@@ -1,9 +1,10 @@
 """Which tensors and weights are quantized, and how. A plan holds no measured number."""
 
 from collections.abc import Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from quantcli.config.quantization import Observer
+from quantcli.graph.activations import Demand
 from quantcli.graph.layers.layer import Layer
 from quantcli.numerics.arithmetic import IntType
 from quantcli.numerics.arrays import UNBOUNDED, Span
@@ -51,8 +52,14 @@ class Quantizer:
     axis: int | None
     # The limits of an absorbed Relu or Clip, which the grid has to stay within.
     clamp: Span = UNBOUNDED
-    # Beyond this span the tensor's reader is flat, so clipping costs nothing.
-    useful: Span = UNBOUNDED
+    demand: Demand = field(default_factory=Demand)
+    # How many nodes it takes to scale its channels, and to shift them as well.
+    nodes_to_scale: int = 1
+    nodes_to_shift: int = 2
+
+    @property
+    def useful(self) -> Span:
+        return self.demand.useful
 
 
 @dataclass(frozen=True)
@@ -69,6 +76,8 @@ class LayerPlan:
     bias: Bias
     # Other layers read the same weight, so changing it for this one would store it twice.
     shared: bool
+    # The runtime decodes the weight when it loads the model, and then has a float layer.
+    at_load: bool
 
     @property
     def is_adaptable(self) -> bool:
@@ -116,13 +125,24 @@ class Plan:
     left_in_float: tuple[FloatRecord, ...] = ()
 
     @property
+    def key(self) -> Hashable:
+        """Equal for plans of one model that give the same solution."""
+        layers = (
+            (x.layer.name, x.weights, x.input, x.output, x.dynamic, x.at_load) for x in self.layers
+        )
+        return *layers, *(x.name for x in self.operators), *(x.key for x in self.tables)
+
+    @property
+    def is_mixed_width(self) -> bool:
+        """Whether it has blocks, or any width but 8 bits."""
+        widths = {x.scheme.bits for x in self.quantizers}
+        widths |= {x.weights.type.bits for x in self.layers}
+        return bool(widths - {8}) or any(planned.weights.block_size for planned in self.layers)
+
+    @property
     def opset(self) -> int:
         """The oldest opset that can express it."""
-        widths = {x.scheme.bits for x in self.quantizers} | {
-            x.weights.type.bits for x in self.layers
-        }
-        blocks = any(planned.weights.block_size for planned in self.layers)
-        return _OTHER_WIDTHS_OPSET if blocks or widths - {8} else PER_CHANNEL_OPSET
+        return _OTHER_WIDTHS_OPSET if self.is_mixed_width else PER_CHANNEL_OPSET
 
     def readers(self) -> dict[Quantizer, list[LayerPlan]]:
         found: dict[Quantizer, list[LayerPlan]] = {quantizer: [] for quantizer in self.quantizers}

@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 
 import onnx_ir as ir
 
-from quantcli.graph.activations import absorbed_clamp
-from quantcli.graph.edit import is_op
+from quantcli.graph.activations import absorbed_clamp, spectrum_reader
+from quantcli.graph.edit import is_op, subgraphs
 from quantcli.graph.layers import KINDS, Layer, kernel_of, read_layer
 from quantcli.numerics.arithmetic import IntType
 from quantcli.quantize.embedding.record import Skipped
@@ -23,6 +23,7 @@ from quantcli.targets.target import Target
 _DEFAULT_BLOCK = 32
 _LARGE = 1 << 16
 _WEIGHTLESS = "it multiplies two activations, and has no weight"
+_FILTER_BANK = "it is a filter bank before a Log, which would magnify the noise in quiet bands"
 _NOT_STATIC = "without weights, it can be quantized only with static activation scales"
 
 _Operators = dict[ir.Node, ActivationScheme]
@@ -54,6 +55,8 @@ def make_plan(model: ir.Model, tables: Sequence[Table], settings: Settings, has_
         if is_layer := node.domain == "" and kernel_of(node) == "float":
             layer = read_layer(node)
             why = reason or (layer.obstacle() if layer else _WEIGHTLESS)
+            if layer and not why and (reader := spectrum_reader(layer.output)):
+                why, own = _FILTER_BANK * (reader == "Log"), replace(own, activation_bits=None)
             if layer and not why:
                 choices[node] = _choose(layer, own, target)
                 continue
@@ -155,7 +158,7 @@ def _assemble(
     settings: Settings,
 ) -> Plan:
     target = plan.target
-    table = QuantizerTable(target, _static(settings.default))
+    table = QuantizerTable(settings, _static(settings.default), _before_layers(model))
     for node, choice in choices.items():
         layer, output = choice.layer, target.layers.get(node.op_type)
         if choice.scheme is None:
@@ -175,13 +178,14 @@ def _assemble(
         layers.append(
             LayerPlan(
                 layer,
-                _weight_scheme(choice, target),
+                weights := _weight_scheme(choice, target),
                 table.input_of(node, layer.input),
                 table.output_of(node),
                 choice.dynamic,
                 fuses=bias is not None,
                 bias=bias(layer, model) if bias else "float",
                 shared=uses[layer.weight] > 1,
+                at_load=_is_decoded_at_load(choice, weights, target),
             )
         )
     return replace(
@@ -191,6 +195,23 @@ def _assemble(
         quantizers=table.quantizers(),
         ties=table.ties(),
     )
+
+
+def _is_decoded_at_load(choice: _Choice, weights: WeightScheme, target: Target) -> bool:
+    if choice.scheme or choice.dynamic or weights.block_size or weights.type.bits < 8:
+        return False
+    has_kernel = choice.layer.is_dense and weights.type.bits == 8
+    return choice.settings.at_load or (target.decodes_at_load and not has_kernel)
+
+
+def _before_layers(model: ir.Model) -> set[ir.Value]:
+    """The values that the input of some weighted operator is computed from."""
+    found: set[ir.Value] = set()
+    for node in reversed(list(model.graph.all_nodes())):
+        if kernel_of(node) or not found.isdisjoint(node.outputs):
+            found.update(() if is_op(node, "Shape") else filter(None, node.inputs))
+            found.update(value for graph in subgraphs(node) for value in graph.outputs)
+    return found
 
 
 def _weight_scheme(choice: _Choice, target: Target) -> WeightScheme:

@@ -1,17 +1,20 @@
 """Turning what each node wants of its tensors into a set of quantizers."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
+from dataclasses import replace
 from functools import cached_property
 
+import numpy as np
 import onnx_ir as ir
 
-from quantcli.graph.activations import absorbed_clamp, useful_span
+from quantcli.graph.activations import absorbed_clamp, demand_on
 from quantcli.graph.edit import attribute, sole_consumer
+from quantcli.graph.folding import scaling, shifting
 from quantcli.numerics.arrays import UNBOUNDED, Span
 from quantcli.numerics.sets import connected
 from quantcli.quantize.plan.plan import ActivationScheme, OperatorPlan, Quantizer
-from quantcli.targets.target import Target
+from quantcli.quantize.settings import Settings
 
 _Key = tuple[ir.Value, ActivationScheme]
 
@@ -19,8 +22,11 @@ _Key = tuple[ir.Value, ActivationScheme]
 class QuantizerTable:
     """Collects every `read` and `write`; the queries after that share quantizers where they can."""
 
-    def __init__(self, target: Target, default: ActivationScheme | None) -> None:
-        self._target, self._default = target, default
+    def __init__(
+        self, settings: Settings, default: ActivationScheme | None, inner: Collection[ir.Value]
+    ) -> None:
+        self._target, self._default, self._inner = settings.target, default, inner
+        self._all_ranked = settings.has_rare_peaks
         self._reads: dict[tuple[ir.Node, ir.Value], ActivationScheme] = {}
         self._writes: dict[ir.Node, ir.Value] = {}
         self._sources: dict[ir.Value, tuple[ActivationScheme, Span]] = {}
@@ -88,16 +94,32 @@ class QuantizerTable:
         quantizers = {}
         for value, scheme in (*keys, *self._source_schemes.items()):
             at_source = self._source_schemes.get(value) == scheme
-            axes = self._axes[value]
+            axis = next(iter(axes)) if len(axes := self._axes[value]) == 1 else None
+            demand = demand_on(value, axis, self._inner)
             quantizers[value, scheme] = Quantizer(
                 value.name or "",
                 scheme,
                 at_source,
-                axis=next(iter(axes)) if len(axes) == 1 else None,
-                clamp=self._sources[value][1] if at_source else UNBOUNDED,
-                useful=useful_span(value),
+                axis,
+                self._sources[value][1] if at_source else UNBOUNDED,
+                replace(demand, ranked=demand.ranked or self._all_ranked),
+                *self._added_nodes(value, axis, at_source),
             )
         return quantizers
+
+    def _added_nodes(self, value: ir.Value, axis: int | None, at_source: bool) -> tuple[int, int]:
+        if at_source:
+            floats = (node for node in value.consumers() if (node, value) not in self._reads)
+            restored = value.is_graph_output() or any(x.op_type != "Shape" for x in floats)
+            return (1, 2) if restored else (0, 0)
+        if axis is None or not value.shape or not isinstance(width := value.shape[axis], int):
+            return 1, 2
+        ones = np.ones((width, *(1,) * (len(value.shape) - 1 - axis % len(value.shape))))
+        if scaling(value, ones, readers=len(value.uses())) is None or any(
+            (n, value) not in self._reads for n in value.consumers()
+        ):
+            return 1, 2
+        return 0, int(shifting(value, ones, readers=len(value.uses())) is None)
 
     def quantizers(self) -> tuple[Quantizer, ...]:
         return tuple(self._quantizers.values())

@@ -40,19 +40,16 @@ def choose_methods(
             scores[key] = validation.score(engine.emit(solved(methods)))
         return scores[key]
 
-    tried = [method for name, method in every.items() if validation and name in optional]
-    free = [method.name for method in tried if method.least_gain_db is None]
-    applicable = applied(forced.union(free))
-    chosen, gains = _climb(forced, [name for name in free if name in applicable], quality)
+    def suits(name: str, chosen: Methods) -> bool:
+        worth = every[name].is_worth_trying(engine.settings.target, quality(chosen).db)
+        return worth and name in applied(chosen | {name})
+
+    tried = [name for name in every if validation and name in optional]
+    if tried:
+        engine.observe(forced.union(tried))
+    chosen, gains = _climb(forced, tried, suits, quality)
     chosen = forced | applied(chosen)  # one may have lost another that it builds on
-    for method in tried:
-        name, least = method.name, method.least_gain_db
-        if least is None or not method.is_worth_trying(engine.settings.target, quality(chosen).db):
-            continue
-        if name in applied(chosen | {name}):
-            gains[name] = quality(chosen | {name}).db - quality(chosen).db
-            chosen |= {name} if gains[name] >= least else set()
-    records = [_unchecked(name, applicable) for name in every if name in forced]
+    records = [_unchecked(name, applied(chosen)) for name in every if name in forced]
     for name, gain in gains.items():
         note = "" if name in chosen else "it did not help enough on the samples set aside"
         records.append(MethodRecord(name=name, kept=name in chosen, gain_db=gain, note=note))
@@ -65,12 +62,17 @@ def _unchecked(name: str, applied: Methods) -> MethodRecord:
 
 
 def _climb(
-    base: Methods, candidates: list[str], quality: Callable[[Methods], Score]
+    base: Methods,
+    candidates: list[str],
+    suits: Callable[[str, Methods], bool],
+    quality: Callable[[Methods], Score],
 ) -> tuple[Methods, dict[str, float]]:
     """Add the methods one by one. One that loses may pay off with the later ones, so it is dropped
     only if the whole is better without it."""
     gains, chosen, suspects = {}, base, []
     for name in candidates:
+        if not suits(name, chosen):
+            continue
         before, after = quality(chosen), quality(chosen | {name})
         gains[name], chosen = after.db - before.db, chosen | {name}
         suspects += [name] * after.is_below(before)

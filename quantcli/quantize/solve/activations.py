@@ -84,7 +84,7 @@ class Ranges:
     def _range(
         self, quantizer: Quantizer, proposal: Proposal | None, layers: list[LayerPlan], plan: Plan
     ) -> _Range:
-        change = proposal and proposal.span and (proposal.span, proposal.transform.key)
+        change = proposal and (proposal.reach, proposal.span and proposal.transform.key)
         key = quantizer, change, *(planned.layer.name for planned in layers)
         if key not in self._ranges:
             self._ranges[key] = _range(
@@ -108,8 +108,12 @@ def _range(
         transform = proposal.transform
     histogram = collector[Values.of(quantizer, transform)]
     observer = OBSERVERS[options.quanter if options.name == "pact" else options.name]
-    seen = Observation(histogram, quantizer.scheme.bits, plan.target.symmetric, options)
-    span = _admissible(observer(seen), quantizer)
+    span = observer(Observation(histogram, quantizer.scheme.bits, plan.target.symmetric, options))
+    if options.name == "auto":
+        span, needed = proposal.reach if proposal else span, quantizer.demand.needed
+        span = max(span[0], quantizer.useful[0]), min(span[1], quantizer.useful[1])
+        span = min(span[0], needed[0]), max(span[1], needed[1])
+    span = _admissible(span, quantizer)
     if options.name != "pact":
         return _Range(span, histogram)
     readers = _pact_readers(layers, collector, transform, histogram)

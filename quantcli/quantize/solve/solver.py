@@ -1,7 +1,7 @@
 """From a plan and statistics to every number in the quantized model. It names no method."""
 
 from collections import defaultdict
-from collections.abc import Collection, Hashable, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,8 +11,18 @@ import onnx_ir as ir
 from quantcli.graph import storage
 from quantcli.numerics.arithmetic import INT8, INT32, QParams, qparams_for, sqnr_db
 from quantcli.numerics.arrays import Array
+from quantcli.quantize.cost import Costs
 from quantcli.quantize.methods import load_methods
-from quantcli.quantize.methods.method import Correcting, Method, Problem, Rounding, Transforming
+from quantcli.quantize.methods.method import (
+    Correcting,
+    Fitting,
+    Inputs,
+    Method,
+    Problem,
+    Refitting,
+    Rounding,
+    Transforming,
+)
 from quantcli.quantize.plan.plan import LayerPlan, Plan, Quantizer, TablePlan
 from quantcli.quantize.solve.activations import Ranges, SolvedQuantizer
 from quantcli.quantize.solve.tables import SolvedTable, solve_table
@@ -20,6 +30,7 @@ from quantcli.quantize.solve.weights import WeightQParams, round_to_nearest, wei
 from quantcli.quantize.statistics.collect import Collector, Observing
 from quantcli.quantize.statistics.requests import Request, Rows, Values
 from quantcli.quantize.transforms import transform
+from quantcli.quantize.transforms.flat import flat_row
 from quantcli.quantize.transforms.proposal import Proposal
 from quantcli.system.progress import step
 from quantcli.system.threads import mapped
@@ -33,9 +44,7 @@ _ERROR_COLUMNS = 64
 # A tied head's input gets 14 bits, so it can spare one for values larger than those seen.
 _HEADROOM = 2.0
 
-_Ports = tuple[SolvedQuantizer | None, SolvedQuantizer | None]
-# What each correcting method adds to the bias; None if it had nothing to go by.
-_Corrections = dict[Method, Array | None]
+_Quantizers = dict[Quantizer, SolvedQuantizer]
 
 
 @dataclass(frozen=True)
@@ -64,10 +73,10 @@ class Solution:
 class Solver:
     """Solves plans over one set of statistics, and redoes only the parts that differ."""
 
-    def __init__(self, collector: Collector, observing: Observing) -> None:
-        self.collector, self.methods = collector, load_methods()
+    def __init__(self, collector: Collector, costs: Costs, observing: Observing) -> None:
+        self.collector, self.costs, self.methods = collector, costs, load_methods()
         self._threads, self._ranges = observing.runtime.cores, Ranges(collector, observing.seed)
-        self._layers: dict[Hashable, tuple[SolvedLayer, _Corrections]] = {}
+        self._layers: dict[Hashable, SolvedLayer] = {}
         self._tables: dict[Hashable, SolvedTable] = {}
 
     def requests(self, plan: Plan, names: Collection[str]) -> Iterator[Request[Any]]:
@@ -81,34 +90,19 @@ class Solver:
                 yield Rows.of(planned)
 
     def solve(self, plan: Plan, names: Collection[str]) -> Solution:
-        """The collector must have gathered the `requests`."""
+        """The collector must have gathered the `requests`. Layers to be refitted are left out."""
         methods = [method for name, method in self.methods.items() if name in names]
         proposals: dict[Quantizer, Proposal] = {}
         for method in methods:
             if isinstance(method, Transforming):
-                proposals |= method.transform(plan, self.collector, proposals)
+                proposals |= method.transform(plan, self.collector, self.costs, proposals)
         quantizers = self._ranges.solve(plan, proposals)
-        # Layers that read one tensor, such as query, key and value, share a Hessian.
-        groups = defaultdict(list)
-        for planned in plan.layers:
-            groups[planned.layer.input].append(planned)
-
-        def solve_group(group: list[LayerPlan]) -> Iterator[tuple[str, SolvedLayer]]:
-            memo: dict[Hashable, Any] = {}
-            for planned in group:
-                entry, exit_ = (
-                    quantizers[x] if x else None for x in (planned.input, planned.output)
-                )
-                fits = methods if planned.is_adaptable and self.collector.has_data else ()
-                yield planned.layer.name, self._layer(planned, (entry, exit_), fits, memo)
-
-        layers: dict[str, SolvedLayer] = {}
-        largest = max((planned.layer.weights for planned in plan.layers), default=0)
-        workers = min(self._threads, _MOST_WORKERS, _WEIGHTS_IN_WORK // max(largest, 1))
-        with step("Quantizing weights", len(plan.layers)) as advance:
-            for solved in mapped(lambda x: dict(solve_group(x)), groups.values(), workers):
-                layers |= solved
-                advance(len(solved))
+        wanted = [method for method in methods if not isinstance(method, Refitting)]
+        layers = (
+            {}
+            if len(wanted) < len(methods) and self.collector.has_data
+            else self._apart(plan.layers, quantizers, wanted)
+        )
         heads = {
             name: qparams_for(x.low * _HEADROOM, x.high * _HEADROOM, INT8)
             for planned in plan.tables
@@ -123,65 +117,127 @@ class Solver:
             self._tables[planned.key] = solve_table(planned)
         return self._tables[planned.key]
 
-    def _layer(
-        self,
-        planned: LayerPlan,
-        ports: _Ports,
-        methods: Sequence[Method],
-        memo: dict[Hashable, Any],
-    ) -> SolvedLayer:
-        rounding = next((x for x in reversed(methods) if isinstance(x, Rounding)), None)
-        correcting = [method for method in methods if isinstance(method, Correcting)]
-        transforms = (x and x.transform and x.transform.key for x in ports)
-        key = (
-            planned.layer.name,
-            planned.weights,
-            ports[0] and ports[0].qparams,
-            *transforms,
-            rounding,
-        )
-        if key not in self._layers or not self._layers[key][1].keys() >= set(correcting):
-            self._layers[key] = self._rounded(planned, ports, rounding, correcting, memo)
-        solved, corrections = self._layers[key]
-        for method in correcting:
-            if (lost := corrections[method]) is not None:
-                bias = lost if solved.bias is None else solved.bias + lost
-                solved = replace(solved, bias=bias, methods=(*solved.methods, method.name))
-        return solved
+    def _apart(
+        self, plans: Sequence[LayerPlan], quantizers: _Quantizers, methods: Sequence[Method]
+    ) -> dict[str, SolvedLayer]:
+        # Layers that read one tensor, such as query, key and value, share a Hessian.
+        groups = defaultdict(list)
+        for planned in plans:
+            groups[planned.layer.input].append(planned)
 
-    def _rounded(
+        def solve_group(group: list[LayerPlan]) -> dict[str, SolvedLayer]:
+            inputs = self.inputs_of(quantizers, methods, 1 if workers > 1 else self._threads)
+            return {x.layer.name: self.layer(x, quantizers, methods, inputs) for x in group}
+
+        layers: dict[str, SolvedLayer] = {}
+        largest = max((planned.layer.weights for planned in plans), default=0)
+        workers = min(self._threads, _MOST_WORKERS, _WEIGHTS_IN_WORK // max(largest, 1))
+        with step("Quantizing weights", len(plans)) as advance:
+            for solved in mapped(solve_group, groups.values(), workers):
+                layers |= solved
+                advance(len(solved))
+        return layers
+
+    def inputs_of(
+        self,
+        quantizers: _Quantizers,
+        methods: Sequence[Method],
+        threads: int,
+        seen: Callable[[LayerPlan], Array | None] = lambda _: None,
+    ) -> "InputsOf":
+        """A source of layers' input rows, which remembers the last. `seen` gives [R, G * K]."""
+        known: dict[Hashable, Inputs | None] = {}
+        centred = any(isinstance(method, Correcting) for method in methods)
+
+        def read(planned: LayerPlan) -> Inputs | None:
+            layer, request = planned.layer, Rows.of(planned)
+            if (key := (request.key, layer.groups, planned.input)) not in known:
+                known.clear()
+                rows, known[key] = self.collector[request].read(), None
+                if len(rows) > 1 and np.isfinite(rows.sum()):
+                    entry = quantizers[planned.input].transform if planned.input else None
+                    real, flat = seen(planned), flat_row(rows)
+                    known[key] = Inputs(
+                        transform.transformed_rows(layer, rows, entry),
+                        None if real is None else transform.transformed_rows(layer, real, None),
+                        None
+                        if flat is None
+                        else transform.transformed_rows(layer, flat[None], entry),
+                        centred,
+                        threads,
+                    )
+            return known[key]
+
+        return read
+
+    def layer(
         self,
         planned: LayerPlan,
-        ports: _Ports,
-        rounding: Rounding | None,
-        correcting: list[Correcting],
-        memo: dict[Hashable, Any],
-    ) -> tuple[SolvedLayer, _Corrections]:
-        layer, entry = planned.layer, ports[0].qparams if ports[0] else None
-        before, after = (port.transform if port else None for port in ports)
-        matrix = transform.transformed_matrix(layer, before, after)
-        bias = transform.transformed_bias(layer, before, after)
-        least = None
-        if bias is not None and entry is not None:  # runtimes also turn float biases into int32
-            least = np.abs(bias).reshape(len(matrix), -1) / (entry.scale * _BIAS_LIMIT)
-        qparams = weight_qparams(matrix, planned.weights, layer.partners(), least)
-        problem = Problem(planned, matrix, qparams, before, entry, self.collector, memo)
-        names = [name for port in ports if port for name in port.methods]
-        if rounding and problem.mean is not None:
-            codes, names = rounding.round(problem), [*names, rounding.name]
-        else:
-            codes = round_to_nearest(matrix, qparams)
-        outliers = None
-        if before is not None and len(before.outliers):
-            outliers = transform.outlier_matrix(layer, before, after)
-        tensor, db = (
-            _as_tensor(layer.stored(codes), qparams),
-            _weight_sqnr_db(matrix, codes, qparams),
+        quantizers: _Quantizers,
+        methods: Sequence[Method],
+        inputs: "InputsOf",
+    ) -> SolvedLayer:
+        """What does not depend on other layers is remembered."""
+        entry, exit_ = (quantizers[x] if x else None for x in (planned.input, planned.output))
+        fits = tuple(
+            x
+            for x in methods
+            if isinstance(x, Fitting) and planned.is_adaptable and self.collector.has_data
         )
-        solved = SolvedLayer(tensor, qparams, bias, outliers, db, tuple(dict.fromkeys(names)))
-        return solved, {
-            x: None if problem.mean is None else x.correct(problem, codes) for x in correcting
-        }
+        if any(isinstance(method, Refitting) for method in fits):
+            return _solved(planned, entry, exit_, fits, inputs(planned))
+        transforms = (x and x.transform and x.transform.key for x in (entry, exit_))
+        key = planned.layer.name, planned.weights, entry and entry.qparams, *transforms, fits
+        if key not in self._layers:
+            self._layers[key] = _solved(
+                planned, entry, exit_, fits, inputs(planned) if fits else None
+            )
+        return self._layers[key]
+
+
+InputsOf = Callable[[LayerPlan], Inputs | None]
+
+
+def _solved(
+    planned: LayerPlan,
+    entry: SolvedQuantizer | None,
+    exit_: SolvedQuantizer | None,
+    methods: Sequence[Method],
+    inputs: Inputs | None,
+) -> SolvedLayer:
+    layer, names = planned.layer, [name for port in (entry, exit_) if port for name in port.methods]
+    before, after = (port.transform if port else None for port in (entry, exit_))
+    matrix = wanted = transform.transformed_matrix(layer, before, after)
+    bias = transform.transformed_bias(layer, before, after)
+    problem = None
+    if inputs is None:
+        methods = ()
+    else:
+        problem = Problem(planned, matrix, bias, entry.qparams if entry else None, after, inputs)
+        methods = [x for x in methods if inputs.seen is not None or not isinstance(x, Refitting)]
+    for method in methods:
+        if problem and isinstance(method, Refitting):
+            wanted = method.refit(problem)
+    least = None
+    if bias is not None and entry is not None:  # runtimes also turn float biases into int32
+        least = np.abs(bias).reshape(len(matrix), -1) / (entry.qparams.scale * _BIAS_LIMIT)
+    qparams = weight_qparams(wanted, planned.weights, layer.partners(), least)
+    rounding = [x for x in methods if isinstance(x, Rounding)]
+    if problem and rounding:
+        codes = rounding[-1].round(replace(problem, matrix=wanted), qparams)
+    else:
+        codes = round_to_nearest(wanted, qparams)
+    if problem and (correcting := [x for x in methods if isinstance(x, Correcting)]):
+        rounded, lost = qparams.decode(codes), np.zeros_like(matrix[:, :1])
+        for corrector in correcting:
+            lost = corrector.correct(problem, rounded, lost)
+        bias = lost.reshape(-1) + (0 if bias is None else bias)
+    names += [method.name for method in methods]
+    outliers = None
+    if before is not None and len(before.outliers):
+        outliers = transform.outlier_matrix(layer, before, after)
+    tensor, db = _as_tensor(layer.stored(codes), qparams), _weight_sqnr_db(wanted, codes, qparams)
+    return SolvedLayer(tensor, qparams, bias, outliers, db, tuple(dict.fromkeys(names)))
 
 
 def _weight_sqnr_db(matrix: Array, codes: Array, qparams: WeightQParams) -> float:

@@ -1,9 +1,9 @@
 """Running the float model over the data, and feeding what it computes to the statistics."""
 
-import zlib
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, TypeVar, cast
 
 import numpy as np
@@ -19,6 +19,8 @@ from quantcli.system.progress import track
 from quantcli.system.threads import ahead
 
 S = TypeVar("S")
+# So many batches give rows, and are run again layer by layer: about this much input, within limits.
+_REPLAYED_BYTES, _FEWEST_REPLAYED, _MOST_REPLAYED = 64 << 20, 16, 256
 
 
 @dataclass(frozen=True)
@@ -46,11 +48,21 @@ class Collector:
         self._scope = ""
         if self._cache is not None:
             self._scope = repr((model_digest(model), self._usual_tensors, self._seed))
-        self.has_data = len(self._batches) > 0
+        self.runs = len(self._batches)
+        self.has_data = self.runs > 0
         self.is_cached = self._cache is not None
 
     def __getitem__(self, request: Request[S]) -> S:
         return cast(S, self._known[request.key])
+
+    def position(self, index: int) -> Position:
+        return Position(index, len(self._batches), self._stride, self._seed)
+
+    @cached_property
+    def _stride(self) -> int:
+        size = sum(x.nbytes for x in self._batches[0].feeds.values())
+        most = min(max(_REPLAYED_BYTES // max(size, 1), _FEWEST_REPLAYED), _MOST_REPLAYED)
+        return -(-len(self._batches) // most)
 
     def gather(self, requests: Iterable[Request[Any]]) -> None:
         """Make every request answerable, in at most one pass over the data."""
@@ -72,8 +84,7 @@ class Collector:
         found = {request.key: request.statistic() for request in requests}
         by_tensor = defaultdict(list)
         for request in requests:
-            rng = np.random.default_rng([self._seed, zlib.crc32(request.key.encode())])
-            by_tensor[request.tensor].append((request, found[request.key], rng))
+            by_tensor[request.tensor].append((request, found[request.key]))
         model, outputs = tapped(self._model, dict.fromkeys((*self._usual_tensors, *by_tensor)))
         session = Session(seeded(model), self._runtime)
         names = [outputs[tensor] for tensor in by_tensor]
@@ -85,6 +96,6 @@ class Collector:
                 for tensor, wanted in by_tensor.items():
                     result = results.pop(outputs[tensor])
                     for x in result if isinstance(result, list) else [result]:
-                        for request, statistic, rng in wanted:
-                            request.add(statistic, x, Position(index, len(self._batches), rng))
+                        for request, statistic in wanted:
+                            request.add(statistic, x, self.position(index))
         return found

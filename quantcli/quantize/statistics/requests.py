@@ -1,5 +1,6 @@
 """The statistics that a method can ask for, and how each is accumulated."""
 
+import zlib
 from dataclasses import dataclass
 from typing import ClassVar, Protocol, TypeVar
 
@@ -9,7 +10,7 @@ import onnx_ir as ir
 from quantcli.graph.layers.patches import Window, sample_rows
 from quantcli.graph.storage import ScratchFile, StoredTensor
 from quantcli.numerics.arrays import UNBOUNDED, Array, Span
-from quantcli.numerics.statistics import ChannelStatistics, Histogram, Statistic
+from quantcli.numerics.statistics import FOLDS, ChannelStatistics, Histogram, Statistic
 from quantcli.quantize.plan.plan import LayerPlan, Quantizer
 from quantcli.quantize.transforms.transform import Transform
 
@@ -18,21 +19,29 @@ _CHANNEL_VALUES = 128
 # A layer gets this many rows for each input that an output sums over, within limits. Where rows are
 # narrow, it gets more for little cost.
 _ROWS_PER_K, _FEWEST_ROWS, _MOST_ROWS = 4, 256, 4096
-_CHEAP_ROWS, _CHEAP_VALUES = 2048, 1 << 20
+_CHEAP_ROWS, _CHEAP_VALUES = 8192, 1 << 21
+_MOST_VALUES = 1 << 25
 _BUFFERED_BYTES = 1 << 18
 
 
 @dataclass(frozen=True)
 class Position:
-    """Which batch of a pass a tensor comes from, and the request's own random numbers."""
+    """Which batch of a pass a tensor comes from."""
 
     index: int
     batches: int
-    rng: np.random.Generator
+    # Rows come from every so many batches only, which bounds the cost of running those again.
+    stride: int
+    seed: int
 
     def quota(self, limit: int, taken: int) -> int:
         """How many more to take now, so that `limit` are spread evenly over the pass."""
-        return limit * (self.index + 1) // self.batches - taken
+        if self.index % self.stride:
+            return 0
+        return limit * (self.index // self.stride + 1) // -(-self.batches // self.stride) - taken
+
+    def rng(self, key: str) -> np.random.Generator:
+        return np.random.default_rng([self.seed, zlib.crc32(key.encode()), self.index])
 
 
 class Request(Protocol[S]):
@@ -88,7 +97,8 @@ class Channels:
 
     def add(self, statistic: ChannelStatistics, x: Array, position: Position) -> None:
         keep = position.quota(_CHANNEL_VALUES, len(statistic.sample))
-        statistic.add(x, self.axis, keep, position.rng)
+        fold = position.index * min(FOLDS, position.batches) // position.batches
+        statistic.add(x, self.axis, keep, position.rng(self.key), fold)
 
 
 class RowSample(Statistic):
@@ -98,6 +108,8 @@ class RowSample(Statistic):
         self._file = ScratchFile()
         self._pending = bytearray()
         self.count = self.width = 0
+        # For each draw: the batch, the size of its tensor, and how many rows were taken.
+        self.draws: list[tuple[int, int, int]] = []
 
     def extend(self, rows: Array) -> None:
         self._pending += np.ascontiguousarray(rows, np.float32).reshape(-1).view(np.uint8).data
@@ -106,10 +118,11 @@ class RowSample(Statistic):
             self._flush()
 
     def arrays(self) -> dict[str, Array]:
-        return {"rows": self.read()}
+        return {"rows": self.read(), "draws": np.array(self.draws, int)}
 
     def restore(self, arrays: dict[str, Array]) -> None:
         self.extend(arrays["rows"])
+        self.draws = list(map(tuple, arrays["draws"].tolist()))
 
     def _flush(self) -> None:
         with self._file.open() as file:
@@ -135,7 +148,8 @@ class Rows:
     def of(cls, planned: LayerPlan) -> "Rows":
         layer, depth = planned.layer, planned.layer.depth
         cheap = min(_CHEAP_ROWS, _CHEAP_VALUES // (depth * layer.groups))
-        limit = min(max(_ROWS_PER_K * depth, cheap, _FEWEST_ROWS), _MOST_ROWS)
+        limit = max(min(_ROWS_PER_K * depth, _MOST_ROWS), cheap, _FEWEST_ROWS)
+        limit = min(limit, max(_MOST_VALUES // (depth * layer.groups), _FEWEST_ROWS))
         return cls(layer.input.name or "", layer.window, limit)
 
     @property
@@ -144,4 +158,6 @@ class Rows:
 
     def add(self, statistic: RowSample, x: Array, position: Position) -> None:
         if x.size and (quota := position.quota(self.limit, statistic.count)) > 0:
-            statistic.extend(sample_rows(x, self.window, quota, position.rng))
+            rows = sample_rows(x, self.window, quota, position.rng(self.key))
+            statistic.extend(rows)
+            statistic.draws.append((position.index, x.size, len(rows)))

@@ -9,6 +9,7 @@ from functools import cached_property
 
 import numpy as np
 
+from quantcli.graph.activations import Demand
 from quantcli.numerics.arrays import Array
 from quantcli.numerics.statistics import ChannelStatistics
 from quantcli.quantize.plan.plan import LayerPlan, Quantizer
@@ -22,6 +23,8 @@ _ROUNDING_RESIDUE = 0.4
 # Of a constant channel, a shift would leave only float32's own noise to spread over the grid.
 _LEAST_REACH = 1e-3
 _COLUMNS = 64
+# A class may rise by so many times its own spread; a much quieter channel is in other units.
+_RISE = 4
 
 
 @dataclass(frozen=True)
@@ -52,6 +55,16 @@ class Reader:
         return self.coarseness * float(np.square(column_peaks, dtype=np.float64).sum(1) @ inputs)
 
 
+def _as_demanded(lows: Array, highs: Array, demand: Demand) -> tuple[Array, Array]:
+    if demand.ranked:
+        highs = np.maximum(
+            highs, np.minimum(highs + _RISE * (highs - lows), highs.max(1, keepdims=True))
+        )
+    if any(demand.needed):
+        return np.minimum(lows, demand.needed[0]), np.maximum(highs, demand.needed[1])
+    return lows, highs
+
+
 class QuantizerNoise:
     """Arrays are [views, channels]: view 0 is all the data, view k + 1 all but fold k."""
 
@@ -70,9 +83,8 @@ class QuantizerNoise:
             readers,
             symmetric,
         )
-        lows, highs = (
-            np.clip(x[: seen.batches], *quantizer.useful) for x in (seen.lows, seen.highs)
-        )
+        lows, highs = (np.clip(x[seen.folds], *quantizer.useful) for x in (seen.lows, seen.highs))
+        lows, highs = _as_demanded(lows, highs, quantizer.demand)
         views = [np.arange(len(lows)) != k for k in range(-1, folds if folds > 1 else 0)]
         low = np.stack([lows[view].min(0) for view in views], dtype=float)
         high = np.stack([highs[view].max(0) for view in views], dtype=float)
@@ -84,6 +96,7 @@ class QuantizerNoise:
         )
         self._left_out = [x[: len(views) - 1] - self.centre[1:] for x in (lows, highs)]
         self._variance = seen.variance + 1e-30
+        self._signals = [self._signal(reader.energy) for reader in readers]
 
     @property
     def reach(self) -> Array:
@@ -93,7 +106,19 @@ class QuantizerNoise:
     def _importance(self) -> Array:
         """How much noise in each channel adds to the readers' noise over signal."""
         energies = [reader.energy for reader in self._readers] or [np.ones_like(self._variance)]
-        return np.asarray(sum(x / (self._variance @ x + 1e-60) for x in energies))
+        return np.asarray(sum(x / self._signal(x) for x in energies))
+
+    @cached_property
+    def _deviations(self) -> Array:
+        return np.asarray(np.square(self.seen.sample - np.median(self.seen.sample, 0)))
+
+    def _signal(self, energy: Array) -> float:
+        """A reader's output power on an ordinary row. A few huge ones would hide all noise."""
+        pooled = float(self._variance @ energy) + 1e-60
+        rows = self._deviations @ energy
+        return float(
+            np.clip(np.quantile(rows, 0.75) if len(rows) else pooled, pooled / 100, pooled)
+        )
 
     def best(self, scale: Array) -> tuple[float, tuple[float, float]]:
         """The least noise over signal, and the span that gives it. A scale of 0 is an outlier."""
@@ -103,7 +128,7 @@ class QuantizerNoise:
         if self._symmetric and low[0] < 0:
             high = np.maximum(high, -low)
             low = -high
-        margins = _MARGINS if len(scale) > 1 else _MARGINS[3:4]
+        margins = _MARGINS if len(scale) > 1 else np.array([1.35])
         step = (high[0] - low[0]) * margins / ((1 << self.quantizer.scheme.bits) - 1)
         noise = step**2 / 12 * (scale[0] ** 2 @ self._importance)
         if len(scale) > 1:
@@ -112,8 +137,8 @@ class QuantizerNoise:
             excess = np.maximum(np.maximum(above, below), 0) ** 2 * (scale[1:] > 0)
             noise += _CLIPPING_WEIGHT * excess.sum(1) @ self._importance / self.seen.count
         weights = sum(
-            reader.weight_noise(scale[0], self._variance) / (self._variance @ reader.energy + 1e-60)
-            for reader in self._readers
+            reader.weight_noise(scale[0], self._variance) / signal
+            for reader, signal in zip(self._readers, self._signals, strict=True)
         )
         margin = margins[noise.argmin()]
         return float(noise.min() + weights), (float(low[0, 0] * margin), float(high[0, 0] * margin))

@@ -9,6 +9,7 @@ import numpy as np
 from quantcli.numerics.arithmetic import QParams
 from quantcli.numerics.arrays import UNBOUNDED, Array, Span
 from quantcli.numerics.statistics import FOLDS, ChannelStatistics, Histogram
+from quantcli.quantize.cost import Costs
 from quantcli.quantize.plan.plan import LayerPlan, Quantizer
 from quantcli.quantize.transforms.flat import flat_row, moved_onto_grid
 from quantcli.quantize.transforms.noise import QuantizerNoise, Reader
@@ -18,11 +19,16 @@ from quantcli.quantize.transforms.transform import Transform
 _STRENGTHS = (0.35, 0.5, 0.65, 0.8, 1.0)
 # A channel that barely fired may do so on new data, so ranges are floored at a quantile.
 _FLOORS = (0.1, 0.5, 0.9)
-# A transform may cost a node at run time, so it has to cut the expected noise by these factors.
-_SCALE_PRICE, _SHIFT_PRICE, _OUTLIER_PRICE = 1.1, 1.15, 1.3
+# The noise model is rough, so a transform has to cut the expected noise by these factors.
+_SCALE_DOUBT, _SHIFT_DOUBT, _OUTLIER_DOUBT = 1.03, 1.03, 1.02
+# Added nodes that take as long as an average layer have to remove this much noise over signal. A
+# higher price gives faster and less accurate models; `make bench` shows both.
+_PRICE_OF_TIME = 3e-5
+# Where any channel may fire, the gain that calibration shows is so many times less sure.
+_RANKED = 25
 _WIDEST_RATIO = 4096
-# A tensor that needs no other transform gets one if this share of its channels has a peak to move.
-_WORTH_A_NODE = 0.1
+# A tensor that needs no other transform gets a free one, if this share of its channels are flat.
+_FLAT_SHARE = 0.1
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,9 +39,11 @@ class Proposal:
     span: Span | None
     statistics: ChannelStatistics
     region: Region
-    # The region's expected noise, times the price of the transform.
+    # The region's expected noise, and the price of the nodes that it adds.
     cost: float
     methods: tuple[str, ...]
+    # The span that the noise model chose, with or without a transform.
+    reach: Span
 
     def histogram(self, quantizer: Quantizer) -> Histogram:
         """The transformed values, as far as the channels' samples and extremes show them."""
@@ -50,7 +58,8 @@ class Proposal:
         alone = len(self.region.channels) == 1
         if alone and (flat := flat_row(self.statistics.sample)) is not None:
             transform, moved = moved_onto_grid(transform, flat, qparams, quantizer.clamp)
-        return transform if self.span is not None or moved.mean() >= _WORTH_A_NODE else None
+        free = moved.mean() >= _FLAT_SHARE and not quantizer.nodes_to_scale
+        return transform if self.span is not None or free else None
 
 
 def propose(
@@ -60,32 +69,53 @@ def propose(
     symmetric: bool,
     outlier_counts: Sequence[int],
     methods: tuple[str, ...],
+    costs: Costs,
 ) -> dict[Quantizer, Proposal]:
     """The best scales and shifts, with each of these numbers of channels taken out."""
     readers = {x: [Reader.of(planned) for planned in layers[x]] for x in region.channels}
-    first, folds = next(iter(readers)), min(FOLDS, *(seen[x].batches for x in readers))
-    found = []
+    first, folds = next(iter(readers)), min(FOLDS, *(len(seen[x].folds) for x in readers))
+    found: list[tuple[float, Array, list[QuantizerNoise], tuple[Span, ...]]] = []
     for shifted in (False, True)[: 1 + (len(readers) == 1 and _can_shift(first, layers[first]))]:
         members = [
             QuantizerNoise(x, seen[x], readers[x], folds, shifted, symmetric) for x in readers
         ]
-        for price, scale in _scales(region, members, outlier_counts):
+        for doubt, count, scale in _scales(region, members, outlier_counts):
             best = [member.best(scale[:, region.channels[member.quantizer]]) for member in members]
             noises, spans = zip(*best, strict=True)
-            found.append((price * _SHIFT_PRICE**shifted * sum(noises), scale[0], members, spans))
+            time = sum(_time(x, layers[x], shifted, count, costs) for x in readers) if found else 0
+            price = (
+                _PRICE_OF_TIME
+                * time
+                / costs.average_layer
+                * (_RANKED if first.demand.ranked else 1)
+            )
+            found.append(
+                (doubt * _SHIFT_DOUBT**shifted * sum(noises) + price, scale, members, spans)
+            )
     cost, scale, members, spans = min(found, key=lambda candidate: candidate[0])
     idle = scale is found[0][1]
     return {
         member.quantizer: Proposal(
-            _transform(member, scale[region.channels[member.quantizer]]),
+            _transform(member, scale[0, region.channels[member.quantizer]]),
             None if idle else span,
             member.seen,
             region,
             cost,
             methods,
+            span,
         )
         for member, span in zip(members, spans, strict=True)
     }
+
+
+def _time(
+    quantizer: Quantizer, readers: list[LayerPlan], shifted: bool, outliers: int, costs: Costs
+) -> float:
+    if not outliers:
+        count = quantizer.nodes_to_shift if shifted else quantizer.nodes_to_scale
+        return costs.of_passes(quantizer, count)
+    bypasses = sum(costs.of_bypass(planned, outliers) for planned in readers)
+    return costs.of_passes(quantizer, 1 + shifted) + bypasses  # the bypass reads the original
 
 
 def _can_shift(quantizer: Quantizer, readers: list[LayerPlan]) -> bool:
@@ -106,13 +136,13 @@ def _transform(member: QuantizerNoise, scale: Array) -> Transform:
 
 def _scales(
     region: Region, members: list[QuantizerNoise], counts: Sequence[int]
-) -> list[tuple[float, Array]]:
-    """Each with its price. The first leaves the scales alone, and an outlier's scale is 0."""
+) -> list[tuple[float, int, Array]]:
+    """Each with its doubt and its count of outliers, whose scale is 0. The first scales nothing."""
     reach = np.zeros((len(members[0].reach), region.size))
     for member in members:
         own = member.reach
         np.maximum.at(reach.T, region.channels[member.quantizer], own.T / (own[0].max() or 1))
-    found = [(1.0, np.ones_like(reach))]
+    found = [(1.0, 0, np.ones_like(reach))]
     if not reach[0].any():
         return found
     floors = np.maximum(np.quantile(reach[0, reach[0] > 0], _FLOORS), 1 / _WIDEST_RATIO)
@@ -120,5 +150,5 @@ def _scales(
     for count, floor, strength in itertools.product(counts, floors, _STRENGTHS):
         scale = np.maximum(reach, floor) ** strength
         np.put_along_axis(scale, loudest[:, :count], 0, axis=1)
-        found.append((_SCALE_PRICE * _OUTLIER_PRICE ** (count > 0) * 1.01**count, scale))
+        found.append((_SCALE_DOUBT * _OUTLIER_DOUBT ** (count > 0), count, scale))
     return found

@@ -158,10 +158,14 @@ def _tuning(tune: TuneRecord) -> list[Block]:
     rows: list[list[str | Cell]] = [
         [rank.name, decibels(rank.sqnr_db), rank.raised_to or "-"] for rank in tune.ranking
     ]
-    raised = counted(sum(rank.raised_to is not None for rank in tune.ranking), "layer")
-    text = f"Raised {raised} in {counted(tune.trials, 'trial')}"
+    raised = sum(rank.raised_to is not None for rank in tune.ranking)
+    text = f"Raised {counted(raised, 'layer')} in {counted(tune.trials, 'trial')}"
+    if tune.latency_ratio is not None:
+        moved = counted(len(tune.float_kernels), "layer")
+        text = text if tune.ranking else f"Made {counted(tune.trials, 'trial')}"
+        text += f". With {moved} on float kernels, it took {tune.latency_ratio:.2f} of float's time"
     if not tune.met:
-        text += "; time ran out" if tune.timed_out else "; the gates could not be met"
+        text += "; time ran out" if tune.timed_out else "; that is the closest it came to the gates"
     text += f". The choices are in {tune.config_file}" if tune.config_file else "."
     columns = ["layer", "output dB with it alone", "raised to"]
     return [

@@ -1,0 +1,74 @@
+"""The constants of quantcli/quantize/cost.py, on this processor: python -m benchmarks.costs
+
+Each operator is timed inside a chain of layers, where the runtime has chosen its memory layout.
+The unit is one 8-bit multiplication of a large convolution.
+"""
+
+import time
+
+import numpy as np
+import onnxruntime as ort
+from onnx import TensorProto, helper, numpy_helper
+
+SIDE, REPEATS = 40, 8
+Step = tuple[str, list[np.ndarray], dict[str, object]]
+GRID = [np.array(0.05, "f4"), np.array(128, "u1")]
+Q, DQ = ("QuantizeLinear", GRID, {}), ("DequantizeLinear", GRID, {})
+
+
+def conv(channels: int, size: int, depthwise: bool, integer: bool) -> Step:
+    shape = channels, 1 if depthwise else channels, size, size
+    codes = np.random.default_rng(0).integers(-60, 60, shape)
+    attributes = {"group": channels if depthwise else 1, "pads": [size // 2] * 4}
+    if integer:
+        weight = [codes.astype("i1"), np.array(1e-3, "f4"), np.array(0, "i1")]
+        return "QLinearConv", [*GRID, *weight, *GRID], attributes
+    return "Conv", [(codes / 35 / np.prod(shape[1:]) ** 0.5).astype("f4")], attributes
+
+
+def per_value(channels: int, steps: list[Step]) -> float:
+    """Nanoseconds that `steps` take for each value of a tensor."""
+    integer = steps[0][0] == "QLinearConv"
+    nodes, constants = [], []
+    for index, (op_type, given, attributes) in enumerate(steps * REPEATS):
+        names = [f"c{index}_{k}" for k in range(len(given))]
+        constants += map(numpy_helper.from_array, given, names)
+        nodes.append(helper.make_node(op_type, [f"x{index}", *names], [f"x{index + 1}"]))
+        nodes[-1].attribute.extend(helper.make_attribute(*each) for each in attributes.items())
+    x = np.ones((1, channels, SIDE, SIDE), "u1" if integer else "f4")
+    kind = TensorProto.UINT8 if integer else TensorProto.FLOAT
+    ends = [[helper.make_tensor_value_info(f"x{i}", kind, x.shape)] for i in (0, len(nodes))]
+    graph = helper.make_graph(nodes, "chain", *ends, constants)
+    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=8)
+    options = ort.SessionOptions()
+    options.intra_op_num_threads = 1
+    session, times = ort.InferenceSession(model.SerializeToString(), options), []
+    for _ in range(15):
+        start = time.perf_counter()
+        session.run(None, {"x0": x})
+        times.append(time.perf_counter() - start)
+    return 1e9 * min(times) / REPEATS / x.size
+
+
+def main() -> None:
+    unit = None
+    for integer in (True, False):
+        narrow, wide = (per_value(c, [conv(c, 1, False, integer)]) for c in (32, 256))
+        product = (wide - narrow) / 224
+        unit = unit or product
+        tap = per_value(64, [conv(64, 3, True, integer)]) / 9
+        print(
+            f"{'integer' if integer else 'float'}: product {product / unit:.1f}, "
+            f"output {(narrow - 32 * product) / unit:.0f}, depthwise product {tap / unit:.0f}"
+        )
+    layer = conv(64, 1, False, True)
+    scale = "Mul", [np.linspace(1, 2, 64, dtype="f4").reshape(-1, 1, 1)], {}
+    plain, converted, scaled = (
+        per_value(64, [layer, *steps])
+        for steps in ([], [DQ, ("Abs", [], {}), Q], [DQ, scale, ("Abs", [], {}), Q])
+    )
+    print(f"conversion {(converted - plain) / 2 / unit:.0f}, Mul {(scaled - converted) / unit:.0f}")
+
+
+if __name__ == "__main__":
+    main()
