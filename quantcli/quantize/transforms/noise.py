@@ -17,7 +17,7 @@ from quantcli.quantize.plan.plan import LayerPlan, Quantizer
 # How far the grid may reach beyond the extremes that were seen.
 _MARGINS = np.array([1.0, 1.1, 1.2, 1.35, 1.5, 1.75, 2.0])
 # Only a channel's one largest excess is known, and clipping does more harm than rounding.
-_CLIPPING_WEIGHT = 4.0
+_CLIPPING_WEIGHT = 6.0
 # Error-compensated rounding leaves about this much of the weights' rounding noise.
 _ROUNDING_RESIDUE = 0.4
 # Of a constant channel, a shift would leave only float32's own noise to spread over the grid.

@@ -26,6 +26,8 @@ _SCALE_DOUBT, _SHIFT_DOUBT, _OUTLIER_DOUBT = 1.03, 1.03, 1.02
 _PRICE_OF_TIME = 3e-5
 # Where any channel may fire, the gain that calibration shows is so many times less sure.
 _RANKED = 25
+# A bypass also costs the runtime the fusions that follow the layer, such as BiasGelu.
+_BYPASS = 10
 _WIDEST_RATIO = 4096
 # A tensor that needs no other transform gets a free one, if this share of its channels are flat.
 _FLAT_SHARE = 0.1
@@ -114,7 +116,7 @@ def _time(
     if not outliers:
         count = quantizer.nodes_to_shift if shifted else quantizer.nodes_to_scale
         return costs.of_passes(quantizer, count)
-    bypasses = sum(costs.of_bypass(planned, outliers) for planned in readers)
+    bypasses = _BYPASS * sum(costs.of_bypass(planned, outliers) for planned in readers)
     return costs.of_passes(quantizer, 1 + shifted) + bypasses  # the bypass reads the original
 
 
