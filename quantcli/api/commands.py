@@ -55,7 +55,7 @@ def calibrate(
         tuned = Path(output).with_suffix(".tuned.yaml")
         if resolved.tune.enabled:
             check_not_input(tuned, inputs, resolved)
-        draft, pinned = quantize(job, open_samples(job.source.model, resolved, data, eval_data))
+        draft, pinned = quantize(job, open_samples(job.source, resolved, data, eval_data))
         result = deliver(job, draft, keep_failed=keep_failed)
         if result.output is None or not resolved.tune.enabled:
             return result  # an earlier model that stays keeps its own config
@@ -97,7 +97,7 @@ def quant_embedding(
     check_data_keys(resolved, data)
     has_data, inputs = data is not None, (data, config)
     with open_job("quant-embedding", model, output, resolved, has_data, inputs=inputs) as job:
-        batches = () if data is None else open_for(job.source.model, data, resolved)
+        batches = () if data is None else open_for(job.source, data, resolved)
         draft = compress(job, batches)
         return deliver(with_lean_reference(job), draft, keep_failed=keep_failed)
 
@@ -142,7 +142,7 @@ def compare(
     with open_job("compare", reference, None, resolved) as job:
         other = load(Path(candidate))
         _check_interfaces(job.source, other)
-        batches = open_for(job.source.model, data, resolved)
+        batches = open_for(job.source, data, resolved)
         try:
             measured, notes = measure(job, other.model, None, batches, batches.origin)
         except ModelError as error:
@@ -155,6 +155,7 @@ def compare(
             ModelFile(path=str(other.path), bytes=other.stored_bytes),
             measured.model_copy(update={"size_ratio": ratio}),
             warnings=[*batches.notes, *notes, *warnings],
+            preprocessing=batches.remarks,
             inspection=describe(other.model, observed),
         )
         return Result(report)

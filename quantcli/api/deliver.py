@@ -7,7 +7,7 @@ from pathlib import Path
 
 from quantcli.api.conclude import conclude
 from quantcli.api.report import ModelFile, Result
-from quantcli.data.open import notes_of
+from quantcli.data.open import notes_of, remarks_of
 from quantcli.evaluate.job import Draft, Job
 from quantcli.evaluate.measure import check_original, measure, try_out
 from quantcli.evaluate.record import (
@@ -51,6 +51,7 @@ def deliver(job: Job, draft: Draft, *, keep_failed: bool = False, dry_run: bool 
             [*draft.verdicts, *_finite(measured.drift)],
             [*warnings, *notes],
             draft.alerts,
+            preprocessing=tuple(dict.fromkeys([*draft.remarks, *remarks_of(batches)])),
             **draft.sections,
         )
         if dry_run or not (report.passed or keep_failed):

@@ -11,6 +11,7 @@ from threadpoolctl import ThreadpoolController
 
 from quantcli.config.base import Section
 from quantcli.config.schema import Config
+from quantcli.data.companions import NAMES
 from quantcli.evaluate.baseline import read_baseline
 from quantcli.evaluate.gates import needs_data
 from quantcli.evaluate.job import Job
@@ -18,6 +19,7 @@ from quantcli.evaluate.metric import load_metrics
 from quantcli.graph.load import Source
 from quantcli.graph.save import check_destination
 from quantcli.runtime.session import Runtime, load, provider_named
+from quantcli.runtime.states import name_states
 from quantcli.system.errors import ConfigError, did_you_mean
 from quantcli.system.files import check_writable
 from quantcli.system.progress import step
@@ -58,6 +60,8 @@ def open_job(
     if config.cache:
         check_writable(config.cache / "statistics")
     _check_output_names(config, source)
+    _check_states(config, source)
+    name_states(source.model, config.data.states)
     metrics = load_metrics(gates)
     with _blas_limit(command, config):
         yield Job(command, config, source, destination, runtime, metrics, baseline, started)
@@ -93,6 +97,16 @@ def _check_output_names(config: Config, source: Source) -> None:
             raise config._origin.error(("gates", *keys), message)
 
 
+def _check_states(config: Config, source: Source) -> None:
+    graph = source.model.graph
+    for fed, made in config.data.states.items():
+        for name, kind, values in ((fed, "input", graph.inputs), (made, "output", graph.outputs)):
+            if name not in (known := [value.name or "" for value in values]):
+                hint = did_you_mean(name, known) or f" It has {', '.join(known[:10])}."
+                message = f"the model has no {kind} {name!r}.{hint}"
+                raise config._origin.error(("data", "states", fed), message)
+
+
 def check_not_input(path: Path, given: Iterable[object], config: Config) -> None:
     """Refuse a `path` that cannot be written, or that `given` or `config` names as an input."""
     sections = [config.gates, *(part for _, part in config.data if isinstance(part, Section))]
@@ -101,7 +115,7 @@ def check_not_input(path: Path, given: Iterable[object], config: Config) -> None
     named += [_file(gate.function) for gate in config.gates.metrics]
     named += [_file(os.fspath(value)) for value in given if isinstance(value, str | os.PathLike)]
     named += [Path(file)] if (file := config._origin.places.get(())) else []
-    if path.suffix.lower() not in _RESULTS or path.name == "tokenizer.json":
+    if path.suffix.lower() not in _RESULTS or path.name in NAMES:
         with suppress(OSError, RuntimeError):  # check_writable tells what is wrong with the path
             if path.is_file() and any(other.resolve() in path.resolve().parents for other in named):
                 named.append(path)

@@ -45,6 +45,8 @@ class Report(Record):
     alerts: tuple[str, ...] = ()
     """Those of the warnings that say the model may be unusable."""
     warnings: tuple[str, ...] = ()
+    preprocessing: tuple[str, ...] = ()
+    """What was taken from the model's own files to prepare the data."""
     gates: tuple[Verdict, ...] = ()
     changes: tuple[Change, ...] | None = None
     """What differs from the baseline, where there is one."""

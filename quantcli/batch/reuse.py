@@ -18,7 +18,7 @@ from quantcli.system.errors import InputError
 from quantcli.system.files import code_hash, file_hash
 from quantcli.system.user_code import parse_reference
 
-_LIBRARIES = ("onnx", "numpy", "scipy", "pillow", "tokenizers")
+_LIBRARIES = ("onnx", "numpy", "scipy", "pillow", "tokenizers", "soundfile")
 
 
 def plan_hash(jobs: Sequence[Job]) -> str:
@@ -39,7 +39,8 @@ def inputs_hash(job: Job) -> str | None:
     reading = job.steps[-1].config.data
     try:
         data = [
-            fingerprint_source(path, reading) if path else "" for path in (job.data, job.eval_data)
+            fingerprint_source(path, reading, job.model) if path else ""
+            for path in (job.data, job.eval_data)
         ]
         if None in data:
             return None

@@ -10,10 +10,11 @@ from quantcli.batch.record import Outcome, Receipt, StepOutcome
 from quantcli.batch.reuse import external_hashes
 from quantcli.data.open import DataSource
 from quantcli.graph.save import data_files_of, move
-from quantcli.quantize.samples import open_samples
+from quantcli.quantize.samples import open_samples, with_holdout
 from quantcli.reports.formats import write_report
 from quantcli.reports.views import summary
 from quantcli.runtime.session import load
+from quantcli.runtime.states import name_states
 from quantcli.system.files import file_hash
 from quantcli.system.scratch import working_folder
 
@@ -64,7 +65,9 @@ def _call(job: Job, step: Step, model: Path, output: Path, threads: int) -> Repo
     measured_on: DataSource | None = job.eval_data or job.data
     fits = [each for each in job.steps if each.command == "calibrate"]
     if fits and job.data and not job.eval_data and step.command != "calibrate":
-        measured_on = open_samples(load(job.model).model, fits[0].config, job.data, None).evaluation
+        source, config = load(job.model), with_holdout(fits[0].config, False)
+        name_states(source.model, config.data.states)
+        measured_on = open_samples(source, config, job.data, None).evaluation
     if step.command == "compare":
         assert measured_on is not None
         return quantcli.compare(job.model, model, measured_on, **options).report

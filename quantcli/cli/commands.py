@@ -27,6 +27,8 @@ from quantcli.cli.run import run
 @click.option(
     "--bits", type=int, metavar="4|8|16", help="Of weights and activations.  [default: 8]"
 )
+@click.option("--weight-only", is_flag=True, help="Leave activations in float.")
+@click.option("--dynamic", is_flag=True, help="Work out activations' scales on every run.")
 @click.option("--threshold", type=float, metavar="X", help="Clip activations to +-X.")
 @click.option(
     "--observer",
@@ -39,7 +41,7 @@ from quantcli.cli.run import run
     help="fast skips the accuracy methods.  [default: balanced]",
 )
 @options.target
-@click.option("--tune", is_flag=True, help="Raise layers' precision until the gates hold.")
+@click.option("--tune", is_flag=True, help="Change single layers until the gates hold.")
 @click.option(
     "--cache", type=options.PATH, metavar="DIR", help="Keep statistics here between runs."
 )
@@ -47,6 +49,9 @@ from quantcli.cli.run import run
 @options.shared
 def calibrate(model: Path, data: str | None, output: Path, tune: bool, **flags: Any) -> None:
     """Quantize weights and activations, and measure what that costs."""
+    if flags.pop("weight_only"):
+        flags["bits"] = {"weights": flags["bits"], "activations": "float"}
+    flags["activation_scales"] = "dynamic" if flags.pop("dynamic") else None
     run("calibrate", model, data, output, tune={"enabled": tune or None}, **flags)
 
 

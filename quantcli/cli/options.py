@@ -98,6 +98,9 @@ shared = _stacked(
     click.option(
         "--baseline", type=PATH, metavar="FILE", help="Fail on falling behind this JSON report."
     ),
+    click.option(
+        "--tokenizer", type=PATH, metavar="FILE", help="For text.  [default: beside the model]"
+    ),
     click.option("--seed", type=int, metavar="N", help="For every random choice.  [default: 0]"),
     running,
 )

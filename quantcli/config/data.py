@@ -1,7 +1,7 @@
 """The `data` section."""
 
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
@@ -17,8 +17,11 @@ Positive = Annotated[float, Field(gt=0)]
 class Image(Section):
     """How a picture becomes an input: resize, crop, then (pixel * scale - mean) / std."""
 
-    preset: Literal["imagenet"] | None = None
-    """`imagenet`: shorter side to 256, centre crop of 224, ImageNet's mean and std."""
+    preset: Literal["imagenet", "yolo"] | None = None
+    """`imagenet`: shorter side to 256, centre crop of 224, ImageNet's mean and std.
+    `yolo`: letterboxing, and pixels from 0 to 1."""
+    letterbox: bool | None = None
+    """Resize to fit inside the size, keeping the picture's shape, and pad the rest with grey."""
     resize: Size | None = None
     """The shorter side, or [height, width]. By default the model's size, if it has one."""
     crop: Size | None = None
@@ -36,6 +39,16 @@ class Image(Section):
     layout: Literal["nchw", "nhwc"] | None = None
     """By default read from the input's shape."""
 
+    @model_validator(mode="after")
+    def _crops_or_pads(self) -> Self:
+        if self.crop and self.pads:
+            raise ValueError("a letterbox keeps the whole picture, so it has no crop. Remove one.")
+        return self
+
+    @property
+    def pads(self) -> bool:
+        return self.preset == "yolo" if self.letterbox is None else self.letterbox
+
     @model_validator(mode="before")
     @classmethod
     def _from_preset(cls, given: Any) -> Any:
@@ -46,9 +59,20 @@ class Text(Section):
     """How a line of text becomes token ids."""
 
     tokenizer: Path | None = None
-    """A tokenizer.json. By default the one beside the text file."""
+    """A tokenizer.json. By default the one beside the text file, or else beside the model."""
     max_length: Annotated[int, Field(ge=1, le=1 << 20)] | None = None
     """Tokens kept of a line. By default the model's fixed length, the tokenizer's own, or 512."""
+
+
+class Audio(Section):
+    """How a recording becomes inputs. Lengths are in samples, after resampling."""
+
+    sample_rate: Annotated[int, Field(ge=1000, le=384_000)] | None = None
+    """The model's, in hertz. By default that in its preprocessor_config.json, or 16000."""
+    frame: Annotated[int, Field(ge=1, le=1 << 24)] | None = None
+    """The length of one run's input. By default the model's own, or up to 30 seconds."""
+    hop: Annotated[int, Field(ge=1, le=1 << 24)] | None = None
+    """From the start of one frame to that of the next. By default a whole frame."""
 
 
 class Data(Section):
@@ -60,3 +84,6 @@ class Data(Section):
     """A CSV of file names and classes. By default the labels.csv in the data's folder."""
     image: Image = Image()
     text: Text = Text()
+    audio: Audio = Audio()
+    states: dict[str, str] = Field(default_factory=dict)
+    """For a streaming model: each state's input, with the output that is its next value."""

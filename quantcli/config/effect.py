@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from quantcli.config.base import Section, merged
-from quantcli.config.operators import TABLE_KINDS, TABLES, WEIGHTED
+from quantcli.config.operators import STORED, TABLE_KINDS, TABLES, WEIGHTED
 from quantcli.config.quantization import Bits, LayerSettings, Observer
 from quantcli.config.schema import Config
 from quantcli.config.yaml_file import Keys
@@ -19,7 +19,10 @@ _ACTIVATION_KEYS = {"threshold", "observer", "activation_dtype"}
 
 KEYS_BY_COMMAND = {
     "calibrate": set(Config.model_fields),
-    "quant-embedding": _MEASURING | _SELECTING | _TABLE_KEYS | {"target", "effort"},
+    "quant-embedding": _MEASURING
+    | _SELECTING
+    | _TABLE_KEYS
+    | {"target", "effort", "decode_at_load"},
     "fuse": _MEASURING | {"fusion"},
     "compare": _MEASURING,
     "inspect": _RUNNING,
@@ -109,6 +112,8 @@ def section_keys(operator: str) -> set[str]:
     """The keys that take effect in an operator's section."""
     if operator in TABLES:
         return _TABLE_KEYS
+    if operator in STORED:
+        return {"bits", "granularity"}
     if operator in WEIGHTED:
         blocks = {"block_size"} if operator in ("Gemm", "MatMul") else set()
         return _ACTIVATION_KEYS | {"bits", "granularity", "decode_at_load"} | blocks
@@ -123,7 +128,7 @@ def _section_faults(config: Config) -> Faults:
             if key not in section_keys(name):
                 yield (name, key), f"has no effect on {name}. Remove it."
         if name not in WEIGHTED:
-            side = "activations" if name in TABLES else "weights"
+            side = "activations" if name in (*TABLES, *STORED) else "weights"
             if _sets_only(section.bits, side):
                 yield (name, "bits", side), f"{name} has no {side} to quantize. Remove it."
     for index, override in enumerate(config.overrides):

@@ -7,6 +7,7 @@ from quantcli.config.base import Misfit, shown
 from quantcli.system.errors import did_you_mean
 
 WEIGHTED = ("Conv", "ConvTranspose", "Gemm", "MatMul")
+STORED = ("LSTM", "GRU", "RNN", "Einsum", "Attention", "MoE")
 TABLE_KINDS = ("lookup_table", "fused_embedding_seq_pool", "pyramid_hash")
 TABLES = ("Gather", *TABLE_KINDS)
 UNWEIGHTED = (
@@ -14,7 +15,7 @@ UNWEIGHTED = (
     *("Sigmoid", "LeakyRelu", "Softmax", "Relu", "Clip", "Resize"),
     *("Reshape", "Transpose", "Flatten", "Squeeze", "Unsqueeze"),
 )
-OPERATORS = (*WEIGHTED, *TABLES, *UNWEIGHTED)
+OPERATORS = (*WEIGHTED, *STORED, *TABLES, *UNWEIGHTED)
 BY_LOWER_CASE = {name.lower(): name for name in OPERATORS}
 
 PADDLE_KEYS = ("quantize_type", "quantize_bits", "dtype")

@@ -17,6 +17,8 @@ ConfigSource = Config | Mapping[str, Any] | str | PathLike[str] | None
 
 def resolve(config: ConfigSource, command: str, **settings: Any) -> Config:
     """Merge `settings` over `config`, and refuse any key that `command` would ignore."""
+    if tokenizer := settings.pop("tokenizer", None):  # since `data` names the samples themselves
+        settings["data"] = {"text": {"tokenizer": tokenizer}}
     result = layered(_as_config(config), _as_config(_given(settings)))
     result._origin = Origin(result._origin.places, command)
     check_command(result, command)

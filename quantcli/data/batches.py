@@ -44,10 +44,18 @@ class Batches(Sequence[Batch]):
     origin: Origin = "data"
     kin: Array | None = None
     """For each row if `divisible`, or else each batch: a number that like samples share."""
+    remarks: tuple[str, ...] = ()
 
     @property
     def samples(self) -> int:
         return sum(map(samples_in, self.groups))
+
+    @property
+    def clips(self) -> Array | None:
+        """For each batch, the recording that it is cut from, if the reader knows."""
+        firsts = [(group[0].fitted.piece.clips, group[0].rows[0]) for group in self.groups]
+        known = [clips[row] for clips, row in firsts if clips is not None]
+        return np.array(known) if known else None
 
     def __add__(self, other: "Batches") -> "Batches":
         return replace(self, groups=[*self.groups, *other.groups], kin=None)
@@ -82,7 +90,7 @@ def _read(group: Group) -> Batch:
         x.fitted.source(row[None]) for x in group for row in x.rows if x.fitted.row_size == 1
     ]
     if len(group) == 1:
-        return Batch(read[0][0], samples_in(group), source, read[0][1], sources)
+        return Batch(read[0][0], samples_in(group), source, read[0][1], sources, first.piece.remedy)
     feeds = {
         name: array if name in first.shared else np.concatenate([each[name] for each, _ in read])
         for name, array in read[0][0].items()
@@ -90,7 +98,12 @@ def _read(group: Group) -> Batch:
     labels = [labels for _, labels in read if labels is not None]
     source += f" to {group[-1].fitted.source(group[-1].rows)}"
     return Batch(
-        feeds, samples_in(group), source, np.concatenate(labels) if labels else None, sources
+        feeds,
+        samples_in(group),
+        source,
+        np.concatenate(labels) if labels else None,
+        sources,
+        first.piece.remedy,
     )
 
 

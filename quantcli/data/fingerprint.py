@@ -6,16 +6,19 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from quantcli.config.data import Data
+from quantcli.data.companions import NAMES, TOKENIZER_CONFIG, Companions, beside
 from quantcli.data.listing import files_under
-from quantcli.data.text import tokenizer_path
+from quantcli.data.tokenizer import tokenizer_path
 from quantcli.runtime.samples import Batch
 from quantcli.system.errors import DataError
 from quantcli.system.files import file_hash
 from quantcli.system.user_code import parse_reference
 
 
-def fingerprint_source(source: str | os.PathLike[str], settings: Data) -> str | None:
-    """Of the files at `source`, with their labels and tokenizer.
+def fingerprint_source(
+    source: str | os.PathLike[str], settings: Data, model: Path | None = None
+) -> str | None:
+    """Of the files at `source`, with their labels, and the files beside `model` that prepare them.
 
     None for `file.py:function`: what a function yields cannot be known without running it.
     """
@@ -24,7 +27,11 @@ def fingerprint_source(source: str | os.PathLike[str], settings: Data) -> str | 
     root = Path(source)
     files = files_under(root) if root.is_dir() else [root]
     named = [(file.relative_to(root).as_posix(), file) for file in files]
-    for name, path in (("labels", settings.labels), ("tokenizer", tokenizer_path(root, settings))):
+    tokenizer = tokenizer_path(root, settings, Companions())
+    others = [("labels", settings.labels), ("tokenizer", tokenizer)]
+    others += [("tokenizer's config", tokenizer.with_name(TOKENIZER_CONFIG))]
+    others += [(name, beside(model, name)) for name in NAMES if model]
+    for name, path in others:
         if path is not None and path.is_file():
             named.append((f"/{name}", path))
     digest = hashlib.sha256()

@@ -5,12 +5,14 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from quantcli.data.arrays import read_arrays
+from quantcli.data.audio import read_sounds
+from quantcli.data.companions import NAMES
 from quantcli.data.images import read_images
 from quantcli.data.labels import LABELS_FILE
 from quantcli.data.listing import files_under
 from quantcli.data.piece import Piece, Reading
 from quantcli.data.tensors import read_test_sets
-from quantcli.data.text import TOKENIZER_FILE, read_texts
+from quantcli.data.text import JSON_LINES, read_texts
 from quantcli.system.errors import DataError, did_you_mean
 
 
@@ -31,7 +33,14 @@ FORMATS = (
     Format("arrays", (".npz", ".npy"), read_arrays, ("labels",)),
     Format("ONNX tensors", (".pb",), read_test_sets),
     Format("pictures", _PICTURES, read_images, ("image", "labels")),
-    Format("texts", (".txt", ".csv", ".tsv"), read_texts, ("text", "labels"), incidental=True),
+    Format("sounds", (".wav", ".flac"), read_sounds, ("audio", "labels")),
+    Format(
+        "texts",
+        (".txt", ".csv", ".tsv", *JSON_LINES),
+        read_texts,
+        ("text", "labels"),
+        incidental=True,
+    ),
 )
 
 
@@ -46,7 +55,8 @@ def find_files(
     if not found:
         raise DataError(
             f"{root} {'holds no' if root.is_dir() else 'is not'} data that quantcli reads. Give "
-            ".npz or .npy arrays, pictures, .txt lines, ONNX test data sets or file.py:function."
+            ".npz or .npy arrays, pictures, .wav or .flac sounds, .txt or .jsonl lines, "
+            "ONNX test data sets or file.py:function."
         )
     if len(found) > 1:
         kinds = " and ".join(f"{f.name} ({own[0].relative_to(root)})" for f, own in found)
@@ -65,5 +75,5 @@ def _files(root: Path, companions: Sequence[Path]) -> list[Path]:
             raise DataError(f"{root} {state}.{did_you_mean(str(root), near) or ' Check the path.'}")
     except (OSError, ValueError) as error:
         raise DataError(f"Cannot read {root}: {error}. Check the path.") from error
-    names = {LABELS_FILE, TOKENIZER_FILE, "model.onnx", *(p.name.lower() for p in companions)}
+    names = {LABELS_FILE, *NAMES, "model.onnx", *(p.name.lower() for p in companions)}
     return [file for file in files_under(root) if file.name.lower() not in names]

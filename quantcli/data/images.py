@@ -2,13 +2,14 @@
 
 import warnings
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
 
 from quantcli.config import data as config
+from quantcli.data.image_settings import image_settings
 from quantcli.data.labels import labels_of_files
 from quantcli.data.piece import Piece, Reading, sample_list
 from quantcli.numerics.arrays import Array
@@ -22,6 +23,11 @@ _WHITE_IN_16_BITS = 65535.0
 # Pictures whose brightest pixel is under this, of 255, probably use only a part of their 16 bits.
 _DARK = 17
 _IMAGENET_MEAN, _IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+_GREY = 114
+_SET_A_SIZE = (
+    "The model leaves the size of its pictures open, but may take only some sizes. "
+    "Set `data.image.resize` to the [height, width] that it was trained on."
+)
 _IMAGENET_CROP, _IMAGENET_MARGIN = 224, 256 / 224
 
 Sides = tuple[int | None, int | None]
@@ -30,11 +36,14 @@ Sides = tuple[int | None, int | None]
 
 def read_images(root: Path, files: Sequence[Path], reading: Reading) -> list[Piece]:
     spec = reading.sole_input(root)
-    recipe = _recipe(reading.settings.image, spec)
-    if not reading.settings.image.model_fields_set & {"preset", "scale", "mean", "std"}:
+    free = spec.shape is None or sum(not isinstance(dim, int) for dim in spec.shape[-3:]) > 1
+    settings = image_settings(reading, free)
+    recipe = _recipe(settings, spec)
+    if not settings.model_fields_set & {"preset", "scale", "mean", "std"}:
         reading.notes.append(
             f"Pixels were fed as 0 to {255 * recipe.scale:g}, with no mean or std. If the model "
-            "was trained otherwise, set `data.image` in the config (`imagenet` is a preset)."
+            "was trained otherwise, set `data.image` in the config (`imagenet` and `yolo` are "
+            "presets)."
         )
 
     if not reading.settings.image.scale and all(
@@ -57,7 +66,8 @@ def read_images(root: Path, files: Sequence[Path], reading: Reading) -> list[Pie
 
     shapes = {spec.name: recipe.apply(files[0]).shape}
     labels = labels_of_files(root, files, reading)
-    return [sample_list(str(root), list(map(str, files)), shapes, read, labels, recipe.ragged)]
+    piece = sample_list(str(root), list(map(str, files)), shapes, read, labels, recipe.ragged)
+    return [replace(piece, remedy=_SET_A_SIZE) if recipe.ragged else piece]
 
 
 @dataclass(frozen=True)
@@ -72,6 +82,7 @@ class _Recipe:
     mean: tuple[float, ...]
     std: tuple[float, ...]
     whole: bool
+    letterbox: bool
 
     @property
     def ragged(self) -> bool:
@@ -81,6 +92,14 @@ class _Recipe:
         picture = _decode(path, "L" if self.order == "grey" else "RGB")
         height, width = self._resized(picture.height, picture.width)
         _check_size(path, height, width)
+        if self.letterbox:
+            grey = (_GREY,) * 3 if picture.mode == "RGB" else _GREY
+            fit = min(height / picture.height, width / picture.width)
+            inner = picture.resize(
+                [max(round(fit * x), 1) for x in picture.size], self.interpolation
+            )
+            picture = Image.new(picture.mode, (width, height), grey)
+            picture.paste(inner, ((width - inner.width) // 2, (height - inner.height) // 2))
         pixels = np.atleast_3d(np.asarray(picture.resize((width, height), self.interpolation)))
         if pixels.shape[2] == 1 and self.order != "grey":
             pixels = pixels.repeat(3, 2)
@@ -133,16 +152,33 @@ def _recipe(given: config.Image, spec: InputSpec) -> _Recipe:
     scale = given.scale or (1.0 if spec.dtype.kind in "iu" else 1 / 255)
     interpolation = Image.Resampling[given.interpolation.upper()]
     return _Recipe(
-        resize, crop, interpolation, order, first, scale, mean, std, spec.dtype.kind in "iu"
+        resize,
+        crop,
+        interpolation,
+        order,
+        first,
+        scale,
+        mean,
+        std,
+        spec.dtype.kind in "iu",
+        given.pads,
     )
 
 
 def _geometry(given: config.Image, model: Sides) -> tuple[Sides | int, tuple[int, int] | None]:
     fixed = (model[0], model[1]) if model[0] and model[1] else None
     crop = (given.crop[0], given.crop[-1]) if given.crop else None
-    if given.resize and len(given.resize) == 2 and not given.preset:
+    if given.pads:
+        if not (size := given.resize or fixed):
+            raise DataError(
+                "A letterbox needs a size, and the model leaves its own open. "
+                "Set `data.image.resize`, such as to 640."
+            )
+        return (size[0], size[-1]), None
+    imagenet = given.preset == "imagenet"
+    if given.resize and len(given.resize) == 2 and not imagenet:
         return (given.resize[0], given.resize[1]), crop
-    if given.preset:
+    if imagenet:
         crop = crop or fixed or (_IMAGENET_CROP, _IMAGENET_CROP)
         sides = given.resize or (round(max(crop) * _IMAGENET_MARGIN),)
         return sides[0] if len(sides) == 1 else (sides[0], sides[1]), crop

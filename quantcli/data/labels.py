@@ -7,8 +7,9 @@ from pathlib import Path
 
 import numpy as np
 
+from quantcli.data.classes import Classes
 from quantcli.data.piece import Reading
-from quantcli.data.table import LABEL_HEADINGS, Row, class_number, read_table
+from quantcli.data.table import LABEL_HEADINGS, Row, read_table
 from quantcli.numerics.arrays import Array
 from quantcli.system.errors import DataError
 
@@ -24,7 +25,7 @@ def labels_of_files(
     if table is None and root.is_dir():
         table = next((p for p in sorted(root.iterdir()) if p.name.lower() == LABELS_FILE), None)
     if table is None:
-        return _from_folders(root, files, reading.notes) if class_folders else None
+        return _from_folders(root, files, reading) if class_folders else None
     rows = _rows(table)
     names = [_names(root, file) for file in files]
     # The column of file names is the one that names the most files, whatever its heading.
@@ -36,7 +37,9 @@ def labels_of_files(
         return None
     used = [row for each in found for row in each]
     header = [row for row in rows if row.line < min(x.line for x in used) and row.cell(column)]
-    return _from_rows(table, files, found, _label_column(table, header, used, {column}))
+    return _from_rows(
+        table, files, found, _label_column(table, header, used, {column}), Classes(reading)
+    )
 
 
 def labels_in_order(source: Path, count: int, reading: Reading) -> Array | None:
@@ -54,7 +57,8 @@ def labels_in_order(source: Path, count: int, reading: Reading) -> Array | None:
         note = f"{table} has {len(rows)} labels for the {count} samples of {source}: not used."
         reading.notes.append(note)
         return None
-    return np.array([class_number(table, row, column) for row in rows], np.int64)
+    classes = Classes(reading)
+    return np.array([classes.number(row.cell(column), table, row.line) for row in rows], np.int64)
 
 
 def _rows(table: Path) -> list[Row]:
@@ -96,35 +100,40 @@ def _label_column(table: Path, header: list[Row], body: list[Row], taken: set[in
     return headed[-1] if headed else left.pop()
 
 
-def _from_rows(table: Path, files: Sequence[Path], found: list[list[Row]], column: int) -> Array:
+def _from_rows(
+    table: Path, files: Sequence[Path], found: list[list[Row]], column: int, classes: Classes
+) -> Array:
     labels, owners = [], dict[int, Path]()
     for file, rows in zip(files, found, strict=True):
         if not rows:
             raise DataError(f"{table} has no row for {file}. Add one, or remove the file.")
-        if len({class_number(table, row, column) for row in rows}) > 1:
+        if len(numbers := {classes.number(row.cell(column), table, row.line) for row in rows}) > 1:
             lines = ", ".join(str(row.line) for row in rows)
             raise DataError(f"{table}: lines {lines} give {file.name} different labels. Keep one.")
         if (other := owners.setdefault(rows[0].line, file)) != file:
             raise DataError(
                 f"{table}:{rows[0].line}: this could be {other} or {file}. Give the whole path."
             )
-        labels.append(class_number(table, rows[0], column))
+        labels.append(numbers.pop())
     return np.array(labels, np.int64)
 
 
-def _from_folders(root: Path, files: Sequence[Path], notes: list[str]) -> Array | None:
+def _from_folders(root: Path, files: Sequence[Path], reading: Reading) -> Array | None:
     paths = [file.relative_to(root).parts for file in files]
     if any(len(parts) < 2 for parts in paths):
         return None
     folders = [parts[0] for parts in paths]
     if all(name.isdecimal() and len(name) < 10 for name in folders):
         return np.array([int(name) for name in folders], np.int64)
+    known = Classes(reading)
+    if None not in (named := [known.named(name) for name in folders]):
+        return np.array(named, np.int64)
     # torchvision's ImageFolder and Keras number classes like this, empty folders included.
     classes = sorted(p.name for p in root.iterdir() if p.is_dir() and p.name[0] not in "._")
     classes = sorted({*classes, *folders})
     if len(classes) < 2:
         return None
-    notes.append(
+    reading.notes.append(
         f"The {len(classes)} sub-folders of {root} were taken as classes, numbered in alphabetical "
         f"order from {classes[0]!r} = 0. If the model's order differs, name them by number."
     )

@@ -1,22 +1,23 @@
 """From what the user names as data to batches that suit a model."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
-import onnx_ir as ir
-
 from quantcli.config.data import Data
 from quantcli.config.schema import Config
 from quantcli.data.batches import Batches, plan_batches
+from quantcli.data.companions import Companions
 from quantcli.data.feeds import read_feeds, read_function
 from quantcli.data.fit import fit
 from quantcli.data.formats import find_files
 from quantcli.data.piece import Piece, Reading
+from quantcli.graph.load import Source
 from quantcli.numerics.arrays import Array
 from quantcli.runtime.samples import Batch, InputSpec
-from quantcli.runtime.session import input_specs
+from quantcli.runtime.session import Runtime, input_specs
 from quantcli.system.errors import DataError
 from quantcli.system.user_code import parse_reference
 
@@ -30,11 +31,20 @@ def open_data(
     *,
     max_samples: int | None = None,
     seed: int = 0,
+    model: Source | None = None,
+    runtime: Runtime | None = None,
 ) -> Batches:
     """Check every file's names and shapes now; values are read, and checked, batch by batch."""
     if isinstance(source, str) and not source:  # an unset variable, not the current folder
         raise DataError("The path of the data is empty. Name a file or a folder.")
-    reading = Reading(inputs, settings, max_samples, seed)
+    reading = Reading(
+        inputs,
+        settings,
+        max_samples,
+        seed,
+        companions=Companions(model),
+        runtime=runtime or Runtime(),
+    )
     if not isinstance(source, str | PathLike):
         name, pieces = "The data", read_feeds(source, reading)
     elif parse_reference(name := str(source)):
@@ -45,19 +55,31 @@ def open_data(
     batches = plan_batches(fitted, settings.batch_size, max_samples, seed, reading.notes)
     if not batches:
         raise DataError(f"{name} holds no samples. Give at least one.")
-    return batches
+    return replace(batches, remarks=tuple(dict.fromkeys(reading.remarks)))
 
 
-def open_for(model: ir.Model, source: DataSource, config: Config) -> Batches:
+def open_for(model: Source, source: DataSource, config: Config) -> Batches:
     if isinstance(source, Batches):
         return source
-    specs, limit = input_specs(model), config.max_samples
-    return open_data(source, specs, config.data, max_samples=limit, seed=config.seed)
+    return open_data(
+        source,
+        input_specs(model.model),
+        config.data,
+        max_samples=config.max_samples,
+        seed=config.seed,
+        model=model,
+        runtime=Runtime(config.threads),
+    )
 
 
 def notes_of(batches: Sequence[Batch]) -> tuple[str, ...]:
     """What was skipped, left out or assumed in opening the data, for the report's warnings."""
     return batches.notes if isinstance(batches, Batches) else ()
+
+
+def remarks_of(batches: Sequence[Batch]) -> tuple[str, ...]:
+    """What the model's own files said about preparing the data."""
+    return batches.remarks if isinstance(batches, Batches) else ()
 
 
 def check_data_keys(config: Config, *sources: DataSource | None) -> None:
@@ -67,7 +89,7 @@ def check_data_keys(config: Config, *sources: DataSource | None) -> None:
     given = [source for source in sources if source is not None]
     if not given and "max_samples" in config.model_fields_set:
         raise config._origin.error(("max_samples",), "has no effect without --data. Remove it.")
-    unread = config.data.model_fields_set - ({"batch_size"} if given else set())
+    unread = config.data.model_fields_set - ({"batch_size", "states"} if given else set())
     for source in given:
         if unread and isinstance(source, str | PathLike) and not parse_reference(str(source)):
             unread -= set(find_files(Path(source), _companions(config.data))[0].keys)

@@ -12,8 +12,10 @@ from typing import IO, Protocol
 import numpy as np
 
 from quantcli.config.data import Data
+from quantcli.data.companions import Companions
 from quantcli.numerics.arrays import Array
-from quantcli.runtime.samples import InputSpec
+from quantcli.runtime.samples import REMEDY, InputSpec
+from quantcli.runtime.session import Runtime
 from quantcli.system.errors import DataError
 from quantcli.system.files import writing
 from quantcli.system.scratch import nameless_file
@@ -61,6 +63,10 @@ class Piece:
     """Given when axis 0 is known to run over samples: where each one came from."""
     ragged: bool = False
     """Whether rows differ in shape, so that by default they are run one at a time."""
+    clips: Array | None = None
+    """For each row, the recording that it is cut from."""
+    remedy: str = REMEDY
+    """What to do if the model fails on it."""
 
 
 @dataclass(frozen=True)
@@ -73,6 +79,10 @@ class Reading:
     seed: int = 0
     notes: list[str] = field(default_factory=list)
     spool: Spool = field(default_factory=Spool)
+    companions: Companions = field(default_factory=Companions)
+    runtime: Runtime = field(default_factory=Runtime)
+    remarks: list[str] = field(default_factory=list)
+    """What was taken from the model's own files. Unlike `notes`, these are no warnings."""
 
     def sole_input(self, source: Path | str) -> InputSpec:
         """The input that data without names is for."""

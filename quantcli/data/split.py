@@ -14,6 +14,8 @@ def without_copies(batches: Batches, sketches: Sketches) -> Batches:
     """Each sample once, as far as batches can be taken apart, and marked with its group."""
     copies, groups = sketches.copies(), sketches.groups()
     new = copies == np.arange(len(copies))
+    if (clips := batches.clips) is not None:  # a repeated frame is still part of its clip
+        return _taken(replace(batches, kin=clips), np.flatnonzero(np.isin(clips, clips[new])))
     if batches.divisible and len(copies) == batches.samples:
         return _taken(replace(batches, kin=groups), np.flatnonzero(new))
     batch_of = np.repeat(np.arange(len(batches)), sketches.counts)

@@ -83,19 +83,6 @@ def _rows(path: Path, delimiter: str, quoting: Any) -> Iterator[Row]:
         raise DataError(f"{path}:{line}: not valid CSV ({error}). Check the quotes.") from error
 
 
-def class_number(path: Path, row: Row, column: int) -> int:
-    cell = row.cell(column)
-    # As numpy.savetxt and pandas write one too, but not 1.000, which may be a thousand.
-    if re.fullmatch(r"[-+]?\d{1,9}([.,](\d{1,2}|\d{4,20}))?|\d([.,]\d{1,20})?[eE]\+?0?\d", cell):
-        number = float(cell.replace(",", "."))
-        if number.is_integer():
-            return int(number)
-    raise DataError(
-        f"{path}:{row.line}: the label {cell[:60]!r} is not a class number. "
-        "Give the index of the model's output for that class, in plain digits."
-    )
-
-
 def _unquoted(cell: str) -> str:
     quoted = re.fullmatch(r'"((?:[^"]|"")*)"', cell)
     return quoted[1].replace('""', '"').strip() if quoted else cell

@@ -4,31 +4,22 @@ import heapq
 import itertools
 import json
 import random
-import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
-from quantcli.config.data import Data
+from quantcli.data.classes import Classes
 from quantcli.data.labels import labels_in_order
 from quantcli.data.piece import Piece, Reading, sample_list
-from quantcli.data.table import LABEL_HEADINGS, MAX_TEXT_BYTES, class_number, read_table, text_lines
+from quantcli.data.table import LABEL_HEADINGS, read_table, text_lines
+from quantcli.data.tokenizer import Line, Tokenizer, tokenizer_path
 from quantcli.numerics.arrays import Array
 from quantcli.runtime.samples import InputSpec
 from quantcli.system.errors import DataError
-from quantcli.system.files import read_text
 
-TOKENIZER_FILE = "tokenizer.json"
+JSON_LINES = (".jsonl", ".ndjson")
 
-_TRUNCATION: dict[str, Any] = {
-    "max_length": 512,
-    "strategy": "LongestFirst",
-    "direction": "Right",
-    "stride": 0,
-}
 _TEXT_HEADINGS = ("text", "sentence", "sentence1")
 _PAIR_HEADINGS = ("text_pair", "sentence2")
 # The first word that an input's name contains decides what it is fed.
@@ -43,25 +34,17 @@ _ROLES = {
 }
 
 
-@dataclass(frozen=True)
-class _Line:
-    place: str
-    text: str | tuple[str, str]
-    label: int | None = None
-
-
-def tokenizer_path(root: Path, settings: Data) -> Path:
-    return settings.text.tokenizer or (root if root.is_dir() else root.parent) / TOKENIZER_FILE
-
-
 def read_texts(root: Path, files: Sequence[Path], reading: Reading) -> list[Piece]:
-    kept, count = _drawn((line for file in files for line in _lines(file)), reading)
+    classes = Classes(reading)
+    kept, count = _drawn((line for file in files for line in _lines(file, classes)), reading)
     lines = list(kept.values())
     inputs = [spec for spec in reading.inputs if not spec.optional]
     roles = {spec.name: _role(spec, len(inputs) == 1) for spec in inputs}
     lengths = [spec.shape[-1] for spec in inputs if spec.shape and roles[spec.name] == "ids"]
     fixed = next((length for length in lengths if isinstance(length, int)), None)
-    tokenizer = _Tokenizer(tokenizer_path(root, reading.settings), reading.settings, fixed)
+    path = tokenizer_path(root, reading.settings, reading.companions)
+    tokenizer = Tokenizer(path, reading.settings, fixed)
+    reading.remarks.append(f"Text is tokenized by {path}, and padded on the {tokenizer.side}.")
     if not lines:
         return []
 
@@ -81,23 +64,54 @@ def read_texts(root: Path, files: Sequence[Path], reading: Reading) -> list[Piec
     return [sample_list(str(root), places, shapes, read, labels, ragged=fixed is None)]
 
 
-def _drawn(lines: Iterable[_Line], reading: Reading) -> tuple[dict[int, _Line], int]:
+def _drawn(lines: Iterable[Line], reading: Reading) -> tuple[dict[int, Line], int]:
     """Up to `max_samples` lines by their place, drawn from all over; and how many there were."""
     places, rng = itertools.count(), random.Random(reading.seed)
-    numbered: Iterable[tuple[_Line, int]] = zip(lines, places, strict=False)
+    numbered: Iterable[tuple[Line, int]] = zip(lines, places, strict=False)
     if reading.max_samples:
         numbered = heapq.nsmallest(reading.max_samples, numbered, key=lambda _: rng.random())
     return dict(sorted((place, line) for line, place in numbered)), next(places)
 
 
-def _lines(path: Path) -> Iterator[_Line]:
+def _lines(path: Path, classes: Classes) -> Iterator[Line]:
+    if path.suffix.lower() in JSON_LINES:
+        return _json_lines(path, classes)
     if path.suffix.lower() != ".txt":
-        return _table_lines(path)
+        return _table_lines(path, classes)
     lines = enumerate(text_lines(path), 1)
-    return (_Line(f"{path}:{number}", text.strip()) for number, text in lines if text.strip())
+    return (Line(f"{path}:{number}", text.strip()) for number, text in lines if text.strip())
 
 
-def _table_lines(path: Path) -> Iterator[_Line]:
+def _json_lines(path: Path, classes: Classes) -> Iterator[Line]:
+    for number, content in enumerate(text_lines(path), 1):
+        if not content.strip():
+            continue
+        try:
+            record = json.loads(content, strict=False)
+        except (ValueError, RecursionError) as error:
+            why = getattr(error, "msg", "it is too deep or too long")
+            raise DataError(
+                f"{path}:{number}: not valid JSON ({why}). Give one object on each line."
+            ) from error
+        fields = record if isinstance(record, dict) else {"text": record}
+        fields = {key.casefold(): value for key, value in fields.items()}
+        text, pair, label = (
+            next((fields[key] for key in keys if fields.get(key) is not None), None)
+            for keys in (_TEXT_HEADINGS, _PAIR_HEADINGS, LABEL_HEADINGS)
+        )
+        if not (isinstance(text, str) and text.strip() and isinstance(pair, str | None)):
+            raise DataError(
+                f'{path}:{number}: there is no text. Give lines such as {{"text": "a sentence"}}.'
+            )
+        label = int(label) if isinstance(label, bool) else label
+        yield Line(
+            f"{path}:{number}",
+            text.strip() if pair is None else (text.strip(), pair.strip()),
+            None if label is None else classes.number(str(label), path, number),
+        )
+
+
+def _table_lines(path: Path, classes: Classes) -> Iterator[Line]:
     rows = read_table(path, _TEXT_HEADINGS)
     for header in rows:
         if (column := header.column(_TEXT_HEADINGS)) is not None:
@@ -113,8 +127,8 @@ def _table_lines(path: Path) -> Iterator[_Line]:
         if not row.cell(column):
             raise DataError(f"{path}:{row.line}: the text is empty. Fill it in, or remove the row.")
         text = row.cell(column) if pair is None else (row.cell(column), row.cell(pair))
-        number = None if label is None else class_number(path, row, label)
-        yield (line := _Line(f"{path}:{row.line}", text, number))
+        number = None if label is None else classes.number(row.cell(label), path, row.line)
+        yield (line := Line(f"{path}:{row.line}", text, number))
     if line and str(line.text).casefold() == "total" and label is not None:
         raise DataError(f"{line.place}: this looks like a row of totals. Remove it.")
 
@@ -135,78 +149,3 @@ def _empty(spec: InputSpec, rows: Array) -> Array:
     """A decoder's cache, before its first token."""
     dims = [dim if isinstance(dim, int) else 0 for dim in (spec.shape or ())[1:]]
     return np.zeros((len(rows), *dims), spec.dtype)
-
-
-class _Tokenizer:
-    """Settings are changed in the JSON, which versions 0 and 1 of the library have in common."""
-
-    def __init__(self, path: Path, settings: Data, fixed: int | None) -> None:
-        wanted = settings.text.max_length
-        if fixed and wanted and wanted > fixed:
-            raise DataError(
-                f"data.text.max_length is {wanted}, but the model takes {fixed} tokens. Lower it."
-            )
-        library, content = _library(), _tokenizer_json(path)
-        try:
-            saved = json.loads(content)
-            truncation = _TRUNCATION | (saved.get("truncation") or {})
-            self._length = truncation["max_length"] = wanted or fixed or truncation["max_length"]
-            loaded = library.from_str(
-                json.dumps(saved | {"padding": None, "truncation": truncation})
-            )
-            self._compiled = hasattr(loaded, "compile")
-            self._tokenizer = loaded.compile() if self._compiled else loaded
-            pads = [(saved.get("padding") or {}).get("pad_id")]
-        except Exception as error:  # the library raises bare Exceptions
-            raise DataError(
-                f"{path} is not a tokenizer ({error}). Use the {TOKENIZER_FILE} of the model."
-            ) from error
-        pads += [self._tokenizer.token_to_id(token) for token in ("[PAD]", "<pad>")]
-        self._pad = next((pad for pad in pads if pad is not None), 0)
-        self._fixed = fixed
-
-    def encode(self, lines: Sequence[_Line]) -> dict[str, Array]:
-        encoded = [self._encode(line) for line in lines]
-        shape = (len(lines), self._fixed or max(len(each.ids) for each in encoded))
-        ids = np.full(shape, self._pad, np.int64)
-        mask, types = np.zeros(shape, np.int64), np.zeros(shape, np.int64)
-        for row, each in enumerate(encoded):
-            used = slice(len(each.ids))
-            ids[row, used], types[row, used], mask[row, used] = each.ids, each.type_ids, 1
-        positions = np.maximum(mask.cumsum(axis=1) - 1, 0)
-        return {"ids": ids, "mask": mask, "types": types, "positions": positions}
-
-    def _encode(self, line: _Line) -> Any:
-        # macOS stores an accent apart from its letter, which most vocabularies do not.
-        given = (line.text,) if isinstance(line.text, str) else line.text
-        composed = tuple(unicodedata.normalize("NFC", text) for text in given)
-        texts = (composed,) if self._compiled and len(composed) > 1 else composed
-        try:
-            encoding = self._tokenizer.encode(*texts)
-        except Exception as error:
-            raise DataError(f"{line.place}: the tokenizer fails ({error}). Check it.") from error
-        if not 0 < len(encoding.ids) <= self._length:
-            raise DataError(
-                f"{line.place} gives {len(encoding.ids)} tokens, not 1 to {self._length}. "
-                "Remove the line, or raise data.text.max_length."
-            )
-        return encoding
-
-
-def _library() -> Any:
-    try:
-        from tokenizers import Tokenizer
-    except ImportError as error:
-        raise DataError(
-            "Text data needs tokenizers. Install quantcli with the extra: pip install '.[text]'."
-        ) from error
-    return Tokenizer
-
-
-def _tokenizer_json(path: Path) -> str:
-    if not path.is_file():
-        raise DataError(
-            f"Text needs a tokenizer, and {path} does not exist. Put the model's {TOKENIZER_FILE} "
-            "beside the text, or name it as `data.text.tokenizer` in the config."
-        )
-    return read_text(path, MAX_TEXT_BYTES, DataError)

@@ -2,15 +2,16 @@
 
 import hashlib
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import numpy as np
 
+from quantcli.data.batches import Batches
 from quantcli.data.fingerprint import fingerprint_batches
 from quantcli.data.likeness import Sketches
 from quantcli.evaluate.bootstrap import Sums
 from quantcli.evaluate.metric import Metric
-from quantcli.evaluate.outputs import Outputs, Results, members_of
+from quantcli.evaluate.outputs import Outputs, members_of, run_beside
 from quantcli.evaluate.record import DriftRecord, Measurements, MetricRecord
 from quantcli.evaluate.rows import matched_rows
 from quantcli.evaluate.tally import Tally
@@ -31,6 +32,7 @@ def compare(
     metrics: Sequence[Metric] = (),
     seed: int = 0,
     sketches: Sketches | None = None,
+    states: Mapping[str, str] | None = None,
 ) -> Measurements:
     """Measure `candidate` against the reference's outputs for the same `batches`.
 
@@ -39,8 +41,8 @@ def compare(
     tallies: dict[str, Tally] = {}
     scores, samples, digest = [Sums(2) for _ in metrics], 0, hashlib.sha256()
     task = meter = None
-    for batch, want in zip(track(batches, "Measuring drift"), reference, strict=True):
-        got: Outputs = Results(candidate.run(batch))
+    running = track(batches, "Measuring drift")
+    for want, got, batch in run_beside(reference, candidate, running, states or {}):
         if not tallies:
             task = task_of(batch, want)
             tallies, meter = (
@@ -62,6 +64,8 @@ def compare(
     independent = (
         samples if sketches is None else max(1, sketches.independent() * samples // len(sketches))
     )
+    if isinstance(batches, Batches) and (clips := batches.clips) is not None:
+        independent = min(independent, len(set(clips.tolist())))
     drift = DriftRecord(
         data=origin,
         samples=samples,

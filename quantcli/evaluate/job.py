@@ -59,4 +59,6 @@ class Draft:
     verdicts: Sequence[Verdict] = ()
     warnings: Sequence[str] = ()
     alerts: Sequence[str] = ()
+    # About data other than `batches`.
+    remarks: Sequence[str] = ()
     sections: dict[str, Any] = field(default_factory=dict)

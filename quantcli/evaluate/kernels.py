@@ -11,6 +11,7 @@ import onnx_ir as ir
 from onnx_ir.passes.common import InlinePass
 
 from quantcli.evaluate.record import Kernel, KernelRecord, LayerKernel
+from quantcli.graph import maps
 from quantcli.graph.edit import operand
 from quantcli.graph.layers import KINDS, Layer, constant_origins, kernel_of, weighted_layers
 
@@ -34,7 +35,7 @@ def read_kernels(model: ir.Model, optimized: Path | None) -> KernelRecord:
     fused: dict[ir.Node, Kernel] = {}
     executed = model
     if optimized is not None:
-        executed = ir.serde.deserialize_model(onnx.ModelProto.FromString(optimized.read_bytes()))
+        executed = maps.deserialize(onnx.ModelProto.FromString(optimized.read_bytes()))
         fused = _match(layers, weighted_layers(executed))
     kernels = [(x, fused.get(x.node) or _as_written(x)) for x in layers]
     integer = [layer.weights for layer, kernel in kernels if kernel == "integer"]

@@ -24,7 +24,7 @@ from quantcli.evaluate.trust import unused_labels, weak_data
 from quantcli.runtime.samples import Batch, Origin
 from quantcli.runtime.seeding import is_random, seeded
 from quantcli.runtime.session import Runtime, Session
-from quantcli.runtime.states import recurrent_inputs
+from quantcli.runtime.states import recurrent_inputs, state_pairs
 from quantcli.system.errors import ModelError
 from quantcli.system.progress import step, track
 from quantcli.system.scratch import working_folder
@@ -122,6 +122,7 @@ def measure(
             metrics=job.metrics,
             seed=job.config.seed,
             sketches=sketches,
+            states=state_pairs(original),
         )
         latency = reference.latency(job, candidate.session, batches[0])
         measured = measured.model_copy(update={"latency": latency, "kernels": candidate.finish()})

@@ -1,6 +1,7 @@
 """A model's outputs as plain arrays, and a way to keep them without holding them in memory."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -32,9 +33,11 @@ def members_of(outputs: Outputs) -> dict[str, list[int]]:
 
 
 def as_array(value: Any) -> Array:
-    """Any onnxruntime result as one array: a tensor, a sequence or an absent optional."""
+    """Any onnxruntime result as one array: a tensor, a sequence, a map or an absent optional."""
     if value is None:
         return np.empty(0, np.float32)
+    if isinstance(value, dict):
+        return np.array([[value[key] for key in sorted(value)]])
     if isinstance(value, list):
         pieces = [as_array(piece) for piece in value] or [as_array(None)]
         if pieces[0].ndim == 0 or len({piece.shape[1:] for piece in pieces}) > 1:
@@ -48,6 +51,40 @@ def run_outputs(session: Session, batches: Iterable[Batch]) -> Iterator[Outputs]
     """The outputs for each batch, computed as they are asked for."""
     for batch in batches:
         yield Results(session.run(batch))
+
+
+def run_beside(
+    reference: Iterable[Outputs],
+    session: Session,
+    batches: Iterable[Batch],
+    states: Mapping[str, str],
+) -> Iterator[tuple[Outputs, Outputs, Batch]]:
+    """The reference's outputs and the session's, for each batch.
+
+    Where a batch holds the state that the reference gave last, the session gets its own last
+    state instead. So its errors build up as they will in use. `states` has each output's input.
+    """
+    last: dict[str, tuple[Array, Array]] = {}
+    for batch, want in zip(batches, reference, strict=True):
+        own = {
+            name: ours
+            for name, (theirs, ours) in last.items()
+            if _is_same(batch.feeds.get(name), theirs)
+        }
+        got = Results(session.run(replace(batch, feeds={**batch.feeds, **own})))
+        last = {
+            fed: (want[made], got[made])
+            for made, fed in states.items()
+            if made in want and made in got
+        }
+        yield want, got, batch
+
+
+def _is_same(fed: Array | None, made: Array) -> bool:
+    """But for the last bits, in which runtimes and their settings differ."""
+    if fed is None or fed.shape != made.shape or not fed.any():
+        return False
+    return bool(np.abs(fed.astype(float) - made).max() <= 1e-3 * np.abs(made.astype(float)).max())
 
 
 class Recording:

@@ -64,7 +64,8 @@ class Tally:
                 # Narrow integers are samples of sound or pixels, whose size means something.
                 wide = reference.dtype.kind == "b" or reference.dtype.itemsize >= 4
                 self._ids = self._kind == "integer" and (wide or self._judged)
-                self._axes = channel_axes(reference.shape) if self._kind == "float" else []
+                has_channels = self._kind == "float" and reference.shape != (batch.size,)
+                self._axes = channel_axes(reference.shape) if has_channels else []
             for axis in self._axes:
                 assert tensors is not None
                 axis.add(tensors)

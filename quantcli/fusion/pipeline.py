@@ -43,7 +43,7 @@ def fuse_and_check(job: Job, data: DataSource | None) -> Draft:
 def _inputs(job: Job, data: DataSource | None) -> tuple[Sequence[Batch], str, bool]:
     """Batches to check on, or else why there are none; and whether the runtime loads the model."""
     config, model = job.config, job.source.model
-    batches: Sequence[Batch] = () if data is None else open_for(model, data, config)
+    batches: Sequence[Batch] = () if data is None else open_for(job.source, data, config)
     try:
         if data is None:
             with step("Making up inputs"):

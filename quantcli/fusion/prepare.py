@@ -50,10 +50,19 @@ def prepare(model: ir.Model, *, fold: bool = True) -> ir.Model:
     make_names_unique(model)
     LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)(model)
     remove_unused(model)
+    _drop_unread_masks(model)
     if fold:
         fold_constants(model)
     infer_shapes(model)
     return model
+
+
+def _drop_unread_masks(model: ir.Model) -> None:
+    """A Dropout's mask changed its type at opset 10, which onnx's converter cannot follow."""
+    for node in model.graph.all_nodes():
+        masks = node.outputs[1:] if is_op(node, "Dropout") else ()
+        if masks and not (masks[0].uses() or masks[0].is_graph_output()):
+            node.resize_outputs(1)
 
 
 def _inline(model: ir.Model) -> None:
@@ -77,10 +86,10 @@ def fold_constants(model: ir.Model, editor: Editor | None = None) -> int:
         nodes = _plan(model, failed)
         if not nodes:
             break
-        results = _evaluate(model, nodes)
+        results = evaluate(model, nodes)
         if results is None:  # find the nodes that the runtime cannot run, and leave them
             ready = [n for n in nodes if all(v is None or is_constant(v) for v in n.inputs)]
-            outcomes = {node: _evaluate(model, [node]) for node in ready}
+            outcomes = {node: evaluate(model, [node]) for node in ready}
             failed.update(node for node in ready if outcomes[node] is None)
             nodes = [node for node in ready if node not in failed]
             results = {v: a for node in nodes for v, a in (outcomes[node] or {}).items()}
@@ -179,7 +188,7 @@ def _predict(node: ir.Node, planned: Planned, version: int) -> Planned | None:
     return outputs
 
 
-def _evaluate(model: ir.Model, nodes: Sequence[ir.Node]) -> dict[ir.Value, Array] | None:
+def evaluate(model: ir.Model, nodes: Sequence[ir.Node]) -> dict[ir.Value, Array] | None:
     """The results that other nodes read, or None if the runtime refuses."""
     inside = set(nodes)
     wanted = [v for node in nodes for v in node.outputs if not inside.issuperset(v.consumers())]

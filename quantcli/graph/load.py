@@ -12,7 +12,7 @@ import onnx_ir as ir
 from google.protobuf.message import DecodeError
 from onnx_ir.passes.common import LiftConstantsToInitializersPass
 
-from quantcli.graph import storage, wire
+from quantcli.graph import maps, storage, wire
 from quantcli.graph.external import ExternalData
 from quantcli.system.errors import ModelError, QuantcliError
 from quantcli.system.files import file_hash
@@ -61,7 +61,7 @@ def read(path: Path) -> Source:
     try:
         # onnx only warns of a garbled key such as "offset", and would then read the wrong bytes.
         with warnings.catch_warnings(action="error", category=UserWarning):
-            model = ir.serde.deserialize_model(proto)
+            model = maps.deserialize(proto)
         _check_references(model)
         normalise(model)
         _settle_tensors(model, data)
@@ -204,7 +204,7 @@ def checker_objection(model: ir.Model) -> str | None:
             # The checker looks for no file behind a location that starts with "#".
             shape = ir.Shape(tensor.shape.numpy())
             value.const_value = ir.ExternalTensor("#", 0, 0, tensor.dtype, shape=shape, name="")
-        content = ir.serde.serialize_model(model).SerializeToString()
+        content = maps.serialize(model).SerializeToString()
     finally:
         for value, tensor in large:
             value.const_value = tensor

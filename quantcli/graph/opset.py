@@ -5,11 +5,20 @@ import onnx_ir as ir
 from onnx_ir.passes.common import InlinePass, LiftConstantsToInitializersPass
 
 from quantcli.graph import storage
-from quantcli.graph.edit import attribute, is_op, make_names_unique, opset, remove_unused, values
+from quantcli.graph.edit import (
+    Editor,
+    attribute,
+    is_op,
+    make_names_unique,
+    opset,
+    remove_unused,
+    values,
+)
 from quantcli.graph.shapes import infer_shapes, rank
 from quantcli.system.errors import ModelError
 
 _SOFTMAXES = ("Softmax", "LogSoftmax", "Hardmax")
+_CHANNEL_GAINS_FROM = 21
 
 
 def raise_opset(model: ir.Model, version: int) -> ir.Model:
@@ -21,6 +30,8 @@ def raise_opset(model: ir.Model, version: int) -> ir.Model:
     if source.functions:  # the converter would drop them
         InlinePass()(source)
     source.opset_imports.setdefault("", version)
+    if opset(source) < _CHANNEL_GAINS_FROM <= version:
+        _spell_group_norms(source)
     try:
         proto = onnx.version_converter.convert_version(storage.to_proto(source), version)
     except (
@@ -51,6 +62,22 @@ def _mark_last_axis(model: ir.Model) -> None:
     for node in (node for node in model.graph.all_nodes() if is_op(node, *_SOFTMAXES)):
         if attribute(node, "axis", 1) == (rank(node.inputs[0]) or 0) - 1:
             node.attributes["axis"] = ir.AttrInt64("axis", -1)
+
+
+def _spell_group_norms(model: ir.Model) -> None:
+    """GroupNormalization once had a gain for each group, which the converter would not spread."""
+    editor = Editor(model)
+    for node in [x for x in model.graph.all_nodes() if is_op(x, "GroupNormalization")]:
+        (x, *affine), stem = node.inputs, f"{node.name}_groups"
+        shape = editor.constant([0, attribute(node, "num_groups"), -1], stem)
+        y, epsilon = (
+            editor.before(node, "Reshape", [x, shape], stem),
+            attribute(node, "epsilon", 1e-5),
+        )
+        y = editor.before(node, "InstanceNormalization", [y, *affine], stem, epsilon=epsilon)
+        y = editor.before(node, "Reshape", [y, editor.before(node, "Shape", [x], stem)], stem)
+        editor.take_over(node.outputs[0], y)
+    remove_unused(model)
 
 
 def _restore_annotations(source: ir.Model, result: ir.Model) -> None:

@@ -14,7 +14,7 @@ from pathlib import Path
 import onnx
 import onnx_ir as ir
 
-from quantcli.graph import storage, wire
+from quantcli.graph import maps, storage, wire
 from quantcli.graph.load import Source, checker_objection
 from quantcli.system import files
 from quantcli.system.errors import QuantcliError
@@ -92,7 +92,7 @@ def staged(model: ir.Model, destination: Path, source: Source) -> Iterator[Stage
     storage.spill(model)
     model = model.clone()
     _drop_inferable_types(model)
-    warnings = _check(model, source)
+    warnings = (*_check(model, source), *_redeclared(model, source))
     with ExitStack() as cleanup:
         with files.writing(destination):
             parent = files.nearest_existing(destination.parent)
@@ -127,6 +127,15 @@ def _check(model: ir.Model, source: Source) -> tuple[str, ...]:
     return (f"Like {source.path.name}, the result fails onnx's checker: {objection}.",)
 
 
+def _redeclared(model: ir.Model, source: Source) -> Iterator[str]:
+    for old, new in zip(source.model.graph.outputs, model.graph.outputs, strict=False):
+        if old.shape is not None and new.shape is not None and str(old.shape) != str(new.shape):
+            yield (
+                f"{source.path.name} declares its output {old.name!r} as {old.shape}, which is "
+                f"not what it gives. The result declares {new.shape}."
+            )
+
+
 def _write(model: ir.Model, path: Path, prefer_external: bool) -> Path | None:
     """Write `model`, which is used up; return its data file if it has one."""
     tensors = [tensor for _, tensor in storage.initializers(model) if storage.is_large(tensor)]
@@ -136,7 +145,7 @@ def _write(model: ir.Model, path: Path, prefer_external: bool) -> Path | None:
         parts = _inline(model)
     if parts is None or wire.size(parts) > MAX_FILE_BYTES:
         data_file = _move_weights_out(model, path)
-        parts = wire.model_parts(ir.serde.serialize_model(model), {})
+        parts = wire.model_parts(maps.serialize(model), {})
     with files.durable(path) as file:
         wire.write(file, parts)
     return data_file
@@ -150,7 +159,7 @@ def _inline(model: ir.Model) -> list[wire.Part]:
                 streamed[value.name or ""] = tensor
             else:
                 value.const_value = storage.in_memory(tensor)
-    return wire.model_parts(ir.serde.serialize_model(model), streamed)
+    return wire.model_parts(maps.serialize(model), streamed)
 
 
 def _move_weights_out(model: ir.Model, path: Path) -> Path:

@@ -53,9 +53,18 @@ def infer_shapes(model: ir.Model) -> None:
     """Work out every inner value's type and shape from the inputs, in place.
 
     Shapes that the file declared are replaced, since they are often left over from another input
-    size. Those of graph outputs stay, as do those of custom operators, which nothing can infer.
+    size. Those of custom operators stay, since nothing can infer them. So do those of graph
+    outputs, unless they are wrong.
     """
     _Inference(model).visit(model.graph)
+
+
+def _conflict(declared: Sequence[Dim] | None, found: Sequence[Dim] | None) -> bool:
+    if declared is None or found is None:
+        return False
+    pairs = zip(declared, found, strict=False)
+    differ = any(isinstance(a, int) and isinstance(b, int) and a != b for a, b in pairs)
+    return differ or len(declared) != len(found)
 
 
 def infer_node(node: ir.Node, kinds: Sequence[Kind | None], version: int) -> list[Kind]:
@@ -240,6 +249,8 @@ class _Inference:
         if not declared:
             value.type = ir.TensorType(ir.DataType(kind.element))
             value.shape = None if dims is None else _shape(dims)
+        elif _conflict(dimensions(value), dims):
+            value.shape = ir.Shape(None if _OWN_SYMBOL in str(dim) else dim for dim in dims or ())
 
     def _completed(self, node: ir.Node, dims: Sequence[Dim] | None) -> tuple[Dim, ...] | None:
         """Each unknown size as one that `symbols` can follow, or else as a new symbol."""

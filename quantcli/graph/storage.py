@@ -19,6 +19,7 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
+from quantcli.graph import maps
 from quantcli.numerics.arrays import Array
 from quantcli.system.errors import ModelError
 from quantcli.system.files import writing
@@ -183,12 +184,12 @@ def spill(model: ir.Model) -> None:
 def to_proto(model: ir.Model) -> onnx.ModelProto:
     """The model with its large tensors as references, which hold for as long as `model` lives."""
     spill(model)
-    return ir.serde.serialize_model(model)
+    return maps.serialize(model)
 
 
 def from_proto(proto: onnx.ModelProto) -> ir.Model:
     """The inverse of `to_proto`."""
-    model = ir.serde.deserialize_model(proto)
+    model = maps.deserialize(proto)
     for value, tensor in initializers(model):
         if isinstance(tensor, ir.ExternalTensor):
             file = root() / tensor.location

@@ -38,12 +38,17 @@ class Engine:
         self._tables, self._not_tables = find_tables(model)
         rare = task is not None and task.has_rare_peaks
         self.settings = replace(resolve_settings(config, model, self._tables), has_rare_peaks=rare)
+        self.settings = self.settings.computing_in_float(floats.limits)
         self.draft = self._draft(self.settings)
         # Raising a layer's precision must not change the graph that the others are observed in.
         plain = config.model_copy(update={"overrides": (), "exclude": ()})
-        usual = self._draft(resolve_settings(plain, model, self._tables))
+        usual = self._draft(
+            resolve_settings(plain, model, self._tables).computing_in_float(floats.limits)
+        )
         tensors = [x.tensor for x in usual.quantizers]
-        tensors += [planned.layer.input.name or "" for planned in usual.layers]
+        tensors += [
+            planned.layer.input.name or "" for planned in usual.layers if planned.is_observed
+        ]
         tensors += [name for planned in usual.tables for name in planned.static_heads.values()]
         self._collector = Collector(model, observing, tensors)
         self.costs = Costs(self.draft, self._collector)
@@ -72,7 +77,7 @@ class Engine:
             self._collector.gather(self._solver.requests(plan := self._draft(settings), methods))
             if not (reasons := vetoes(plan, self._collector)):
                 return plan
-            settings = settings.without(reasons)
+            settings = settings.computing_in_float(reasons)
 
     def solve(self, plan: Plan, methods: Collection[str]) -> Solution:
         solution = self._solver.solve(plan, methods)

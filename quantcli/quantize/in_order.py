@@ -1,5 +1,6 @@
 """Solving layers in order, each from the rows that reach it in the model quantized so far."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
@@ -32,7 +33,9 @@ def solve_in_order(
 ) -> Solution:
     """`solution` with its layers. `base` is the float model with the solution's tables."""
     plan, collector = solution.plan, solver.collector
-    plans = {planned.layer.name: planned for planned in plan.layers}
+    plans = defaultdict(list)
+    for planned in plan.layers:
+        plans[planned.layer.name].append(planned)
     storage.spill(base)
     emitter = Emitter(seeded(base), solution)
     replayed = range(0, len(observing.batches), collector.position(0).stride)
@@ -73,9 +76,9 @@ def solve_in_order(
             inner = [
                 each for body in subgraphs(node) for each in body.all_nodes() if each.name in plans
             ]
-            if node.name in plans and emitter.nodes[node.name] is node:
-                reachable.update([node.name] if runs else ())
-                yield plans[node.name]
+            if (name := node.name or "") in plans and emitter.nodes[name] is node:
+                reachable.update([name] if runs else ())
+                yield from plans[name]
             elif inner and runs and is_op(node, "If"):
                 for branch in stepper.branches(node):
                     yield from layers_in(branch, bool(stepper.active))
@@ -87,9 +90,9 @@ def solve_in_order(
         solver.inputs_of(solution.quantizers, methods, observing.runtime.cores, seen),
         {},
     )
-    with step("Fitting the layers in order", len(plans)) as advance:
+    with step("Fitting the layers in order", len(plan.layers)) as advance:
         for planned in layers_in(emitter.model.graph, True):
-            solved = layers[planned.layer.name] = solver.layer(
+            solved = layers[planned.layer.label] = solver.layer(
                 planned, solution.quantizers, methods, inputs
             )
             emitter.layers.rewrite(planned, solved)

@@ -51,7 +51,7 @@ def quantize(job: Job, samples: Samples) -> tuple[Draft, Config]:
 
     plan = engine.plan(raised(engine.settings, levels), methods)  # which collects the statistics
     solution, tables = engine.solve(plan, methods), engine.tables(plan)
-    refusals.check_not_empty(plan, tables, job.source.path)
+    refusals.check_not_empty(plan, tables, job.source)
     model = engine.emit(solution)  # which ends with the target's final passes
 
     layers, activations = summarise(solution)
@@ -74,6 +74,7 @@ def quantize(job: Job, samples: Samples) -> tuple[Draft, Config]:
         measure_drift=bool(samples.evaluation),
         verdicts=list(floats.verdicts()),
         warnings=[*samples.notes, *floats.warnings(), *_cautions(job, plan, record)],
+        remarks=samples.fitting.remarks,
         sections={"calibration": record, "embedding": embedding, "fusion": floats.fusion},
     )
     return draft, pinned(config, engine, methods, levels)

@@ -3,8 +3,6 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-import onnx_ir as ir
-
 from quantcli.config.schema import Config
 from quantcli.data.batches import Batches
 from quantcli.data.likeness import Sketches
@@ -12,6 +10,7 @@ from quantcli.data.open import DataSource, open_for
 from quantcli.data.split import split, without_copies
 from quantcli.evaluate.gates import judge_drift
 from quantcli.evaluate.trust import weak_data
+from quantcli.graph.load import Source
 from quantcli.runtime.states import recurrent_inputs
 from quantcli.system.progress import track
 
@@ -41,10 +40,10 @@ def with_holdout(config: Config, has_eval_data: bool) -> Config:
 
 
 def open_samples(
-    model: ir.Model, config: Config, data: DataSource | None, eval_data: DataSource | None
+    model: Source, config: Config, data: DataSource | None, eval_data: DataSource | None
 ) -> Samples:
     """Open and divide the data, without its copies. `max_samples` caps `data` alone."""
-    evaluation, states = _NONE, recurrent_inputs(model)
+    evaluation, states = _NONE, recurrent_inputs(model.model)
     if eval_data is not None:
         uncapped = config.model_copy(update={"max_samples": None})
         evaluation = replace(open_for(model, eval_data, uncapped), origin="eval_data")

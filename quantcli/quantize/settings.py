@@ -35,6 +35,8 @@ class NodeSettings:
     thorough: bool
     seed: int
     float_reason: str | None = None
+    # With this, a layer computes in float, but its weight is still stored as codes.
+    compute_reason: str | None = None
     # The reason is quantcli's own, so it is news even for an operator without weights.
     vetoed: bool = False
 
@@ -90,6 +92,9 @@ class Settings:
             for part in (self.nodes, self.tables)
         )
         return replace(self, nodes=nodes, tables=tables)
+
+    def computing_in_float(self, reasons: Mapping[str, str]) -> Self:
+        return self.edited({k: {"compute_reason": x, "vetoed": True} for k, x in reasons.items()})
 
     def without(self, reasons: Mapping[str, str]) -> Self:
         return self.edited({k: {"float_reason": why, "vetoed": True} for k, why in reasons.items()})

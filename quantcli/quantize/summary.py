@@ -24,7 +24,7 @@ def summarise(solution: Solution) -> tuple[tuple[LayerRecord, ...], tuple[Activa
         quantizer: _activation(quantizer, solved)
         for quantizer, solved in solution.quantizers.items()
     }
-    layers = tuple(_layer(x, solution.layers[x.layer.name], quantizers) for x in plan.layers)
+    layers = tuple(_layer(x, solution.layers[x.layer.label], quantizers) for x in plan.layers)
     ports = {quantizer for planned in plan.layers for quantizer in (planned.input, planned.output)}
     return layers, tuple(
         record for quantizer, record in quantizers.items() if quantizer not in ports
@@ -63,7 +63,7 @@ def _layer(
     )
     noise = sum(10 ** (-part.sqnr_db / 10) for part in (weight, entry, exit_) if part)
     return LayerRecord(
-        name=planned.layer.name,
+        name=planned.layer.label,
         op_type=planned.layer.op_type,
         weight=weight,
         input=entry,

@@ -9,7 +9,7 @@ import onnx_ir as ir
 from quantcli.graph.edit import attribute, is_op
 from quantcli.graph.symbols import dimensions
 from quantcli.numerics.arrays import Array
-from quantcli.runtime.samples import Batch, InputSpec
+from quantcli.runtime.samples import REMEDY, Batch, InputSpec
 from quantcli.runtime.session import Runtime, Session, input_specs
 from quantcli.system.errors import DataError, ModelError
 
@@ -55,7 +55,7 @@ def made_up_batches(model: ir.Model, seed: int = 0, runtime: Runtime | None = No
             batch = _draw(model, sizes, rng, positive, index)
             outputs = session.run(batch).values()
         except ModelError as error:
-            failure = failure or str(error).removesuffix(" Check that the data suits the model.")
+            failure = failure or str(error).removesuffix(f" {REMEDY}")
         else:
             (not_finite if any(map(_has_nan, outputs)) else found).append(batch)
     if not found and not not_finite:
@@ -71,8 +71,8 @@ def _has_nan(output: object) -> bool:
 def _draw(
     model: ir.Model, sizes: _Sizes, rng: np.random.Generator, positive: bool, index: int
 ) -> Batch:
-    pairs = zip(input_specs(model), model.graph.inputs, strict=True)
-    inputs = [(spec, value) for spec, value in pairs if not spec.optional]
+    named = {value.name: value for value in model.graph.inputs}
+    inputs = [(spec, named[spec.name]) for spec in input_specs(model) if not spec.optional]
     shapes = _shapes([value for _, value in inputs], sizes)
     length = min((shape[1] for shape in shapes if len(shape) > 1), default=1)
     feeds = {}

@@ -11,6 +11,7 @@ from quantcli.numerics.arrays import Array
 Feeds = Mapping[str, Array]
 # Which data something is measured on.
 Origin = Literal["eval_data", "held_out", "calibration", "data", "generated"]
+REMEDY = "Check that the data suits the model."
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,8 @@ class Batch:
     labels: Array | None = None
     # Where each sample came from, if that is known.
     sources: Sequence[str] = ()
+    # What to do if the model fails on it.
+    remedy: str = REMEDY
 
     def source_of(self, index: int) -> str:
         if index < len(self.sources):

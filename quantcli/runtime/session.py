@@ -14,7 +14,7 @@ from quantcli.graph import storage
 from quantcli.graph.load import Source, damaged, read
 from quantcli.numerics.arrays import Array
 from quantcli.runtime.samples import Batch, InputSpec
-from quantcli.system.errors import ConfigError, ModelError, QuantcliError
+from quantcli.system.errors import ConfigError, DataError, ModelError, QuantcliError
 from quantcli.system.threads import cores
 
 _FATAL_ONLY = 4
@@ -126,8 +126,7 @@ class Session:
             return dict(zip(names, results, strict=True))
         except Exception as error:
             raise ModelError(
-                f"The model fails on {batch.source}: {_brief(error)}. "
-                "Check that the data suits the model."
+                f"The model fails on {batch.source}: {_brief(error)}. {batch.remedy}"
             ) from error
 
 
@@ -146,11 +145,20 @@ def input_specs(model: ir.Model) -> list[InputSpec]:
     """The inputs that a caller must, or may, feed."""
     specs = []
     for value in model.graph.inputs:
-        if not isinstance(value.type, ir.TensorType):
-            raise ModelError(f"Input {value.name!r} is not a tensor; quantcli feeds only tensors.")
+        type_, optional = value.type, isinstance(value.type, ir.OptionalType)
+        type_ = type_.elem_type if isinstance(type_, ir.OptionalType) else type_
+        if not isinstance(type_, ir.TensorType):
+            if optional:
+                continue
+            raise DataError(
+                f"Input {value.name!r} is not a tensor, and only tensors can be fed. "
+                "`calibrate --weight-only` and `--dynamic` need no data."
+            )
         shape = None if value.shape is None else tuple(map(_dimension, value.shape))
         specs.append(
-            InputSpec(value.name or "", value.type.dtype.numpy(), shape, value.is_initializer())
+            InputSpec(
+                value.name or "", type_.dtype.numpy(), shape, optional or value.is_initializer()
+            )
         )
     return specs
 

@@ -1,9 +1,11 @@
 """Outputs that are fed back, as a cache or a recurrent state, and are no result."""
 
 import re
+from collections.abc import Mapping
 
 import onnx_ir as ir
 
+_NAMED = "quantcli.states"
 _CACHE = re.compile(r"present|past|kv_?cache|key_values?", re.IGNORECASE)
 _STATE = re.compile(
     r"state|cache|mem|hidden|cell|lstm|gru|rnn|^[hc](?![a-z])|^[hc]n$", re.IGNORECASE
@@ -25,7 +27,14 @@ def state_pairs(model: ir.Model) -> dict[str, str]:
     named = (v for v in model.graph.inputs if is_cache(v.name or "") or _STATE.search(v.name or ""))
     inputs = {stem(value): value.name or "" for value in named}
     found = {v.name or "": inputs[stem(v)] for v in model.graph.outputs if stem(v) in inputs}
-    return found if len(found) < len(model.graph.outputs) else {}
+    usual = found if len(found) < len(model.graph.outputs) else {}
+    named_pairs: dict[str, str] = model.meta.get(_NAMED, {})
+    return {k: x for k, x in usual.items() if x not in named_pairs.values()} | named_pairs
+
+
+def name_states(model: ir.Model, outputs_by_input: Mapping[str, str]) -> None:
+    """Add pairs that `state_pairs` would not know by their names."""
+    model.meta[_NAMED] = {made: fed for fed, made in outputs_by_input.items()}
 
 
 def is_cache(name: str) -> bool:

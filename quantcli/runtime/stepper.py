@@ -150,12 +150,12 @@ class Stepper:
         graph = onnx.GraphProto(name="segment", node=map(ir.serde.serialize_node, nodes))
         graph.output.extend(onnx.ValueInfoProto(name=value.name) for value in outputs)
         for value in sources:
-            if (name := value.name or "") in fed:
+            if (name := value.name or "") in fed and not isinstance(value.type, ir.OptionalType):
                 graph.input.append(_described(name, fed[name]))
             elif value.const_value is not None:
                 graph.initializer.append(ir.serde.serialize_tensor(value.const_value))
                 graph.initializer[-1].name = name
-            else:  # an optional input that is left out
+            else:  # an optional input
                 graph.input.append(ir.serde.serialize_value(value))
         opsets = [onnx.helper.make_opsetid(*each) for each in self._model.opset_imports.items()]
         proto = onnx.ModelProto(graph=graph, opset_import=opsets, ir_version=self._model.ir_version)

@@ -52,7 +52,9 @@ def add_barriers(editor: edit.Editor, layers: _Layers) -> None:
     """Make the runtime fuse what the plan means it to, and nothing else."""
     for node in list(editor.model.graph.all_nodes()):
         if node.name not in layers and edit.is_op(node, "Conv", "ConvTranspose", "Gemm"):
-            _keep_in_float(editor, node)
+            weight = node.inputs[1]
+            if not (weight and edit.is_op(weight.producer(), "DequantizeLinear")):
+                _keep_in_float(editor, node)
         elif (gives_codes := layers.get(node.name or "")) is not None:
             _keep_on_integers(editor, node, gives_codes)
         elif (found := _qparams_of(node)) and found.type.bits == 4:
@@ -83,10 +85,10 @@ def _qparams_of(quantizer: ir.Node | None) -> QParams | None:
         return None
     scale, zero_point = (edit.constant(edit.operand(quantizer, index)) for index in (1, 2))
     dtype = quantizer.inputs[-1].dtype if quantizer.inputs[-1] else None
-    if scale is None or zero_point is None or dtype is None:
+    if scale is None or zero_point is None or dtype is None or scale.size > 1:
         return None
     type_ = IntType(dtype.bitwidth, dtype.is_signed())
-    return QParams(float(scale), int(zero_point.astype(np.int32)), type_)
+    return QParams(scale.item(), zero_point.astype(np.int32).item(), type_)
 
 
 def _keep_in_float(editor: edit.Editor, layer: ir.Node) -> None:

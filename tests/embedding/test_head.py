@@ -1,15 +1,21 @@
 """Tables that also feed an output layer."""
 
+from functools import partial
+
 import numpy as np
 import onnx
 import pytest
 
 from quantcli.numerics.arithmetic import UINT8, qparams_for
-from tests.embedding.tables import compress, gaussian, largest_float
+from tests.embedding.tables import compress as compress_by_default
+from tests.embedding.tables import gaussian, largest_float
 from tests.nets import Net, as_proto, describe, op_types, run, sqnr_db, worst_sqnr_db
 
 ROWS, WIDTH = 300, 192
 TABLE = gaussian(ROWS, WIDTH)
+
+
+compress = partial(compress_by_default, decode_at_load=False)
 
 
 def tied(form="transpose", table=TABLE, dtype=np.float32, opset=17):
@@ -134,3 +140,11 @@ def test_two_products_always_fit_an_int16(grids):
     feeds[0]["x"] *= 1000
     codes = run(proto, feeds)[0][product.input[0]]
     assert 120 < codes.max() <= np.iinfo(np.int16).max // (2 * 128)
+
+
+def test_by_default_the_head_is_decoded_at_load_and_the_table_is_stored_once():
+    model, record = compress_by_default(tied())
+    assert [head.form for head in record.tables[0].heads] == ["float"]
+    assert largest_float(model) < TABLE.size / 8 and "MatMulInteger" not in op_types(model)
+    gated = compress_by_default(tied(), gates={"min_integer_share": 0.5})[1]
+    assert [head.form for head in gated.tables[0].heads] == ["integer"]

@@ -11,7 +11,6 @@ from quantcli.fusion.driver import fuse
 from quantcli.fusion.prepare import prepare
 from quantcli.graph.storage import StoredTensor
 from quantcli.quantize.prepare.standard import to_standard
-from quantcli.system.errors import ModelError
 from tests.fusion.fused import applied, fused
 from tests.fusion.patterns import packed_heads, weighed
 from tests.nets import Net, as_proto, assert_same, describe, op_types, run
@@ -173,8 +172,7 @@ def test_the_runtimes_fused_matmul_is_undone() -> None:
     assert_same(net.proto(), model, net.batches())
 
 
-def test_attention_that_cannot_be_undone_says_what_to_do() -> None:
+def test_attention_that_cannot_be_undone_stays() -> None:
     net = own_operator("Attention", "bias", num_heads=2, unidirectional=1)
     net.const(np.zeros(24), "bias")
-    with pytest.raises(ModelError, match=r"'/own' .* causal .* Start from the model as it was"):
-        to_standard(prepare(net.ir()))
+    assert "Attention" in [node.op_type for node in to_standard(prepare(net.ir())).graph]

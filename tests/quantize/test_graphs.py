@@ -66,7 +66,7 @@ def test_layers_in_a_loop_are_quantized(tmp_path):
     assert result.sqnr_db > 30
 
 
-def test_a_branch_that_never_ran_stays_in_float(tmp_path):
+def test_a_branch_that_never_ran_computes_in_float(tmp_path):
     net = Net("branch")
     x, flag = net.dense(net.input("x", [64, 16]), 16, 16), net.switch("flag")
     net.feeds["flag"] = lambda index: np.asarray(index < 8)
@@ -76,7 +76,9 @@ def test_a_branch_that_never_ran_stays_in_float(tmp_path):
             net.output(net.project(net.op("Tanh", x), 16, 16))
     net.output(net.op("If", flag, **branches))
     result = calibrated(net, tmp_path)
-    assert list(result.reasons.values()) == ["the calibration data never reaches it"]
+    assert list(result.reasons.values()) == [
+        "the calibration data never reaches it; its weights are stored in 8 bits"
+    ]
     assert result.sqnr_db > 30
 
 

@@ -10,6 +10,7 @@ import onnx_ir as ir
 
 from quantcli.evaluate.outputs import Outputs
 from quantcli.graph.edit import is_constant, is_op, subgraphs
+from quantcli.graph.layers import constant_origins
 from quantcli.graph.metadata import class_names
 from quantcli.numerics.arrays import Array
 from quantcli.runtime.samples import Batch
@@ -22,6 +23,7 @@ _ROW_WISE = (
     *(*_SHAPING, "Gather", "GatherElements", "GatherND", "Concat", "Split", "Tile", "Expand"),
     *("Add", "Sub", "Mul", "Div", "Mod", "Floor", "Clip", "Min", "Max", "Where", "Pad", "Sigmoid"),
 )
+_LOOKUPS = ("Gather", "EmbedLayerNormalization", "GatherBlockQuantized")
 _SMALLEST_SIDE = 8
 
 
@@ -96,11 +98,17 @@ class Evidence:
 
     @cached_property
     def table_heights(self) -> set[int]:
-        """The sizes of the stored matrices that ids could index."""
-        values = (value for graph in self.model.graphs() for value in graph.initializers.values())
-        tensors = (value.const_value for value in values if value.const_value is not None)
-        gathers = self.has("Gather", "EmbedLayerNormalization", "GatherBlockQuantized")
-        return {x.shape.numpy()[0] for x in tensors if gathers and len(x.shape) == 2}
+        """The sizes of the stored matrices that ids index."""
+        origins, nodes = constant_origins(self.model), self.model.graph.all_nodes()
+        read = (
+            x for node in nodes if node.op_type in _LOOKUPS for x in node.inputs if x in origins
+        )
+        shapes = (
+            tensor.shape.numpy()
+            for x in read
+            if (tensor := origins[x].stored.const_value) is not None
+        )
+        return {shape[0] for shape in shapes if len(shape) == 2}
 
 
 def is_probability(x: Array) -> bool:

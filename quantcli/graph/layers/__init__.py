@@ -9,28 +9,46 @@ import onnx_ir as ir
 from quantcli.graph.edit import operand, subgraphs
 from quantcli.graph.layers.conv import Conv, ConvTranspose
 from quantcli.graph.layers.dense import Gemm, MatMul
-from quantcli.graph.layers.layer import Layer, Origin
+from quantcli.graph.layers.layer import Layer, Origin, is_weight
+from quantcli.graph.layers.stored import Einsum, Stored, StoredFilters, StoredProduct
 
-__all__ = ["KINDS", "Layer", "constant_origins", "kernel_of", "read_layer", "weighted_layers"]
+__all__ = [
+    "KINDS",
+    "Layer",
+    "constant_origins",
+    "kernel_of",
+    "read_layer",
+    "stored_layers",
+    "weighted_layers",
+]
 
 
 @dataclass(frozen=True)
 class Kind:
-    """The inputs that can hold an operator's weights, how it computes, and how it is read."""
+    """The inputs that can hold an operator's weights, and how it computes.
+
+    `layer` reads it for an integer kernel, and `stored` reads a weight that is only stored small.
+    """
 
     operands: tuple[int, ...]
     kernel: Literal["float", "integer", "weight_only"] = "float"
     layer: type[Layer] = Layer
+    stored: type[Stored] = Stored
 
 
+_FUSED_CONVS = ("FusedConv", "NhwcConv", "NhwcFusedConv", "DeformConv")
+_FUSED_PRODUCTS = ("FusedGemm", "FusedMatMul", "FusedMatMulActivation", "GemmFastGelu")
 KINDS = {
-    "Conv": Kind((1,), layer=Conv),
-    "ConvTranspose": Kind((1,), layer=ConvTranspose),
-    "Gemm": Kind((1, 0), layer=Gemm),
-    "MatMul": Kind((1, 0), layer=MatMul),
-    **dict.fromkeys(("FusedConv", "DeformConv", "Attention"), Kind((1,))),
-    **dict.fromkeys(("FusedGemm", "FusedMatMul", "Einsum"), Kind((1, 0))),
+    "Conv": Kind((1,), layer=Conv, stored=StoredFilters),
+    "ConvTranspose": Kind((1,), layer=ConvTranspose, stored=StoredFilters),
+    "Gemm": Kind((1, 0), layer=Gemm, stored=StoredProduct),
+    "MatMul": Kind((1, 0), layer=MatMul, stored=StoredProduct),
+    **dict.fromkeys(_FUSED_CONVS, Kind((1,), stored=StoredFilters)),
+    **dict.fromkeys(_FUSED_PRODUCTS, Kind((1, 0), stored=StoredProduct)),
+    "Attention": Kind((1,), stored=StoredProduct),
+    "Einsum": Kind((1, 0, 2, 3), stored=Einsum),
     **dict.fromkeys(("LSTM", "GRU", "RNN"), Kind((1, 2))),
+    "MoE": Kind((2, 4, 6)),
     **dict.fromkeys(("QLinearConv", "QLinearConvTranspose"), Kind((3,), "integer")),
     **dict.fromkeys(("QLinearMatMul", "QGemm"), Kind((3, 0), "integer")),
     **dict.fromkeys(("MatMulInteger", "MatMulIntegerToFloat"), Kind((1, 0), "integer")),
@@ -60,7 +78,19 @@ def read_layer(node: ir.Node, origins: Mapping[ir.Value, Origin] | None = None) 
     weights = sum(origin.size for _, origin in found)
     if kind.kernel == "weight_only":  # whose weights are packed
         weights = node.attributes.get_int("K", weights) * node.attributes.get_int("N", 1)
-    return kind.layer(node, *found[0], weights if kind.layer is Layer else found[0][1].size)
+    reader = Layer if node.domain else kind.layer
+    return reader(node, *found[0], weights if reader is Layer else found[0][1].size)
+
+
+def stored_layers(node: ir.Node, why: str = "") -> list[Layer]:
+    """Each float weight of `node`, as a layer that computes in float."""
+    kind = KINDS[node.op_type]
+    weights = ((index, operand(node, index)) for index in sorted(kind.operands))
+    return [
+        kind.stored(node, index, origin, origin.size, why)
+        for index, value in weights
+        if value and is_weight(value) and (origin := _stored(value))
+    ]
 
 
 def weighted_layers(model: ir.Model) -> list[Layer]:

@@ -11,6 +11,8 @@ from quantcli.graph.edit import attribute, constant, is_constant
 from quantcli.graph.layers.patches import Window
 from quantcli.numerics.arrays import Array
 
+QUANTIZED = "it is quantized already"
+
 
 @dataclass(frozen=True)
 class Origin:
@@ -21,12 +23,18 @@ class Origin:
     quantized: bool
 
 
+def is_weight(value: ir.Value | None) -> bool:
+    """Whether it is a stored array of floats."""
+    tensor = None if value is None else value.const_value
+    return tensor is not None and tensor.dtype.is_floating_point() and len(tensor.shape) > 0
+
+
 @dataclass(frozen=True, eq=False)
 class Layer:
     """A node with constant weights, which arrive through the input `operand`.
 
-    This base can be counted and inspected. A subclass that can be quantized says what its matrix
-    is, in which K runs over (input channel, tap).
+    A subclass says what its matrix is, in which K runs over (input channel, tap). A node with
+    several weights is a layer for each.
     """
 
     node: ir.Node
@@ -40,6 +48,12 @@ class Layer:
     @property
     def name(self) -> str:
         return self.node.name or self.node.outputs[0].name or ""
+
+    @property
+    def label(self) -> str:
+        """Its node's name; for a node's further weights, with the input's number."""
+        first = not any(map(is_weight, self.node.inputs[: self.operand]))
+        return self.name if first else f"{self.name}:{self.operand}"
 
     @property
     def op_type(self) -> str:
@@ -71,19 +85,21 @@ class Layer:
     def shape(self) -> tuple[int, ...]:
         return tuple(self.tensor.shape.numpy())
 
-    def obstacle(self) -> str | None:
-        """Why the layer cannot be quantized."""
-        if type(self) is Layer:
-            return f"{self.op_type} has no quantized form in standard ONNX"
-        if self.operand == 0:
-            return "its constant is the first operand, for which there is no integer kernel"
+    def refusal(self) -> str | None:
+        """Why the weight cannot even be stored as codes."""
         if not is_constant(self.weight):
             return "its weight is an input that callers may override"
+        if self.origin.quantized:
+            return QUANTIZED
+        return None if self.weights else "its weight is empty"
+
+    def obstacle(self) -> str | None:
+        """Why the layer cannot run on integers."""
+        if self.operand == 0:
+            return "its constant is the first operand, for which there is no integer kernel"
         if self.tensor.dtype != ir.DataType.FLOAT:
-            return f"its weight is {self.tensor.dtype.name.lower()}, not float32 or float16"
-        if len(self.shape) < 2 or self.weights == 0:
-            return "its weight is a vector or empty"
-        return None
+            return f"its weight is {self.tensor.dtype.name.lower()}, which no integer kernel takes"
+        return "its weight is a vector" if len(self.shape) < 2 else None
 
     @property
     def bias(self) -> ir.Value | None:
@@ -124,6 +140,11 @@ class Layer:
     @property
     def output_axis(self) -> int:
         return len(self.shape) - 1
+
+    @property
+    def scale_shape(self) -> tuple[int, ...]:
+        """In which one scale for each output broadcasts over the `stored` weight."""
+        return (-1, *(1,) * (0 if self.is_dense else len(self.shape) - 1 - self.output_axis))
 
     @property
     def depth(self) -> int:

@@ -111,7 +111,8 @@ def _unfit(candidate: _Candidate) -> str | None:
         return "it is looked up along more than one axis"
     if candidate.flat and (size < MIN_POOL_VALUES or candidate.products):
         return f"a list of {size} numbers rather than a pool"
-    if candidate.shape[candidate.axis] < MIN_ROWS:
+    experts = len(candidate.shape) > 2 and size >= MIN_POOL_VALUES * candidate.shape[candidate.axis]
+    if candidate.shape[candidate.axis] < MIN_ROWS and not experts:
         return f"too small to be a table: {candidate.shape[candidate.axis]} rows"
     return _unfit_lookups(candidate.lookups)
 

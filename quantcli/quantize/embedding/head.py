@@ -46,6 +46,8 @@ def needs_float(table: Table, coding: Coding, head: Reader) -> str | None:
     outputs = head.order[0 if is_op(node, "Gemm") and attribute(node, "transB", 0) else 1]
     if head.index != 1 or outputs != table.axis or attribute(node, "transA", 0):
         return "it is not an input times the table's rows"
+    if table.float_head and table.width >= INTEGER_HEAD_WIDTH:
+        return "that is faster; `decode_at_load: false` saves the memory instead"
     if not table.integer_head:
         return f"rows of under {INTEGER_HEAD_WIDTH} values multiply faster in float"
     if not coding.suits_integer_head:

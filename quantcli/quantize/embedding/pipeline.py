@@ -21,6 +21,7 @@ from quantcli.quantize.embedding.writer import MIN_OPSET, Writer, is_decoder
 from quantcli.quantize.emit.graph import emit_tables
 from quantcli.quantize.plan.plan import Plan
 from quantcli.quantize.plan.planner import plan_tables
+from quantcli.quantize.prepare.standard import LOOKUP, to_standard
 from quantcli.quantize.settings import resolve_settings
 from quantcli.quantize.solve.tables import solve_table
 from quantcli.runtime.made_up import made_up_batches
@@ -37,7 +38,7 @@ _CHANCE = "The model draws random numbers, so part of the measured drift is chan
 
 def compress(job: Job, batches: Sequence[Batch]) -> Draft:
     with step("Looking for tables"):
-        model = raise_opset(prepare(job.source.model), MIN_OPSET)
+        model = raise_opset(to_standard(prepare(job.source.model), [LOOKUP]), MIN_OPSET)
         plan = plan_alone(model, job.config)
         _check_request(job, model, plan)
     solved = {planned.table.name: solve_table(planned) for planned in plan.tables}
@@ -59,6 +60,9 @@ def compress(job: Job, batches: Sequence[Batch]) -> Draft:
 def plan_alone(model: ir.Model, config: Config) -> Plan:
     tables, others = find_tables(model)
     settings = resolve_settings(config, model, tables, spare_heads=False)
+    # Beside float layers, an integer head is slower than a float one on all but single tokens.
+    asked = config.gates.min_integer_share or "decode_at_load" in config.model_fields_set
+    tables = [replace(x, float_head=config.decode_at_load or not asked) for x in tables]
     planned, skipped = plan_tables(tables, settings, None)
     return Plan(settings.target, planned, (*skipped, *others))
 

@@ -53,6 +53,8 @@ class Table:
     stored_bytes: int
     """Its own, and those of equal copies that heads read."""
     pool_block: int = POOL_BLOCK
+    float_head: bool = False
+    """Whether a head is to decode the table at load, whatever its width."""
 
     @property
     def nodes(self) -> Iterator[ir.Node]:
@@ -68,7 +70,7 @@ class Table:
     @property
     def integer_head(self) -> bool:
         """Whether it has a head, and rows wide enough for an integer kernel to pay."""
-        return bool(self.tied) and self.width >= INTEGER_HEAD_WIDTH
+        return bool(self.tied) and self.width >= INTEGER_HEAD_WIDTH and not self.float_head
 
     @property
     def shape(self) -> tuple[int, ...]:

@@ -76,5 +76,5 @@ class Emitter:
 def emit(model: ir.Model, solution: Solution) -> ir.Model:
     emitter = Emitter(model, solution)
     for planned in solution.plan.layers:
-        emitter.layers.rewrite(planned, solution.layers[planned.layer.name])
+        emitter.layers.rewrite(planned, solution.layers[planned.layer.label])
     return emitter.finish()

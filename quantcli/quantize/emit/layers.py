@@ -8,6 +8,7 @@ import numpy as np
 import onnx_ir as ir
 
 from quantcli.graph import edit
+from quantcli.graph.layers.stored import Stored
 from quantcli.numerics.arithmetic import INT32, quantize
 from quantcli.numerics.arrays import Array
 from quantcli.quantize.emit.activations import Activations
@@ -26,6 +27,9 @@ class Layers:
 
     def rewrite(self, planned: LayerPlan, solved: SolvedLayer) -> None:
         layer, node = planned.layer, self._nodes[planned.layer.name]
+        if isinstance(layer, Stored):
+            node.replace_input_with(layer.operand, self._weight(node, planned, solved))
+            return
         if layer.bias_add is not None:
             self._drop(self._nodes[layer.bias_add.name or ""], node)
         addend = self._normalise_gemm(node, planned) if node.op_type == "Gemm" else None
@@ -103,9 +107,10 @@ class Layers:
         attributes = {"axis": 1 if layer.is_dense else layer.output_axis}
         scale, zero_point = (_per_output(x, planned) for x in (qparams.scale, qparams.zero_point))
         if planned.at_load:
-            inner = 0 if layer.is_dense else len(layer.shape) - 1 - layer.output_axis
-            scale = scale.reshape((*scale.shape, *(1,) * inner))
-            return self._decoded(node, self._codes(node, planned, solved), scale)
+            scale = scale.reshape(layer.scale_shape if scheme.per_channel else ())
+            return self._decoded(
+                node, self._codes(node, planned, solved), scale, layer.tensor.dtype
+            )
         if scheme.block_size is not None:
             scale, zero_point = qparams.scale[0], qparams.zero_point[0]
             attributes = {"axis": 0, "block_size": scheme.block_size}
@@ -121,10 +126,15 @@ class Layers:
                 _move(value, home)
         return self._editor.before(node, "DequantizeLinear", inputs, f"{stem}_dq", "", **attributes)
 
-    def _decoded(self, node: ir.Node, codes: ir.Value, scale: Array) -> ir.Value:
+    def _decoded(
+        self, node: ir.Node, codes: ir.Value, scale: Array, dtype: ir.DataType
+    ) -> ir.Value:
         editor, stem = self._editor, codes.name or ""
-        wide = editor.before(node, "Cast", [codes], f"{stem}_cast", to=ir.DataType.FLOAT)
-        return editor.before(node, "Mul", [wide, editor.constant(scale, f"{stem}_scale")], stem)
+        value = editor.before(node, "Cast", [codes], f"{stem}_cast", to=ir.DataType.FLOAT)
+        value = editor.before(node, "Mul", [value, editor.constant(scale, f"{stem}_scale")], stem)
+        if dtype == ir.DataType.FLOAT:
+            return value
+        return editor.before(node, "Cast", [value], stem, to=dtype)
 
     def _bias(
         self, node: ir.Node, planned: LayerPlan, solved: SolvedLayer, bias: Array

@@ -80,6 +80,10 @@ class LayerPlan:
     at_load: bool
 
     @property
+    def is_observed(self) -> bool:
+        return self.layer.is_plain or self.input is not None
+
+    @property
     def is_adaptable(self) -> bool:
         return self.layer.is_plain and not self.shared
 
@@ -128,7 +132,7 @@ class Plan:
     def key(self) -> Hashable:
         """Equal for plans of one model that give the same solution."""
         layers = (
-            (x.layer.name, x.weights, x.input, x.output, x.dynamic, x.at_load) for x in self.layers
+            (x.layer.label, x.weights, x.input, x.output, x.dynamic, x.at_load) for x in self.layers
         )
         return *layers, *(x.name for x in self.operators), *(x.key for x in self.tables)
 

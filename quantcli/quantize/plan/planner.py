@@ -2,43 +2,28 @@
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import onnx_ir as ir
 
-from quantcli.graph.activations import absorbed_clamp, spectrum_reader
+from quantcli.graph.activations import absorbed_clamp
 from quantcli.graph.edit import is_op, subgraphs
-from quantcli.graph.layers import KINDS, Layer, kernel_of, read_layer
-from quantcli.numerics.arithmetic import IntType
+from quantcli.graph.layers import KINDS, constant_origins, kernel_of
 from quantcli.quantize.embedding.record import Skipped
 from quantcli.quantize.embedding.table import POOL_BLOCK, Table
 from quantcli.quantize.embedding.writer import is_decoder
-from quantcli.quantize.plan.plan import ActivationScheme, LayerPlan, Plan, TablePlan, WeightScheme
+from quantcli.quantize.plan.choices import WEIGHTLESS, Choice, choose, static_scheme
+from quantcli.quantize.plan.plan import ActivationScheme, LayerPlan, Plan, TablePlan
 from quantcli.quantize.plan.quantizers import QuantizerTable
 from quantcli.quantize.record import FloatRecord
 from quantcli.quantize.settings import NodeSettings, Settings
 from quantcli.runtime import taps
 from quantcli.targets.target import Target
 
-_DEFAULT_BLOCK = 32
 _LARGE = 1 << 16
-_WEIGHTLESS = "it multiplies two activations, and has no weight"
-_FILTER_BANK = "it is a filter bank before a Log, which would magnify the noise in quiet bands"
 _NOT_STATIC = "without weights, it can be quantized only with static activation scales"
 
 _Operators = dict[ir.Node, ActivationScheme]
-
-
-@dataclass(frozen=True)
-class _Choice:
-    layer: Layer
-    settings: NodeSettings
-    scheme: ActivationScheme | None
-    dynamic: bool
-
-    @property
-    def is_integer(self) -> bool:
-        return self.scheme is not None and self.scheme.bits == self.settings.weight_bits == 8
 
 
 def make_plan(model: ir.Model, tables: Sequence[Table], settings: Settings, has_data: bool) -> Plan:
@@ -46,34 +31,32 @@ def make_plan(model: ir.Model, tables: Sequence[Table], settings: Settings, has_
     target, owner_of = settings.target, taps.owners(model)
     plan = Plan(target, *plan_tables(tables, settings, model.graph if has_data else None))
     of_tables = {node for planned in plan.tables for node in planned.table.nodes}
-    choices: dict[ir.Node, _Choice] = {}
+    origins = constant_origins(model)
+    chosen: list[Choice] = []
     candidates: _Operators = {}
     left: list[FloatRecord] = []
     for node in (n for n in model.graph.all_nodes() if n not in of_tables and not is_decoder(n)):
-        own, why = settings.nodes[node.name or ""], None
-        reason = own.float_reason or _hidden(node, owner_of)
-        if is_layer := node.domain == "" and kernel_of(node) == "float":
-            layer = read_layer(node)
-            why = reason or (layer.obstacle() if layer else _WEIGHTLESS)
-            if layer and not why and (reader := spectrum_reader(layer.output)):
-                why, own = _FILTER_BANK * (reader == "Log"), replace(own, activation_bits=None)
-            if layer and not why:
-                choices[node] = _choose(layer, own, target)
+        own, why, hidden = settings.nodes[node.name or ""], None, _hidden(node, owner_of)
+        reason = own.float_reason or own.compute_reason or hidden
+        if is_layer := kernel_of(node) == "float":
+            found, why = choose(node, own, target, hidden, origins)
+            chosen += found
+            if found and not why:
                 continue
         elif held := _large_constant(node):
             why = f"its constant {held.name!r} is not the weight of a layer"
-        if target.has_integer_form(node):
+        if target.has_integer_form(node) and not (is_layer and why != WEIGHTLESS):
             requested = _is_requested(node, own, target)
             smart = target.operators[node.op_type].smart
-            if (requested or smart) and not reason and (scheme := _static(own)):
+            if (requested or smart) and not reason and (scheme := static_scheme(own)):
                 candidates[node], why = scheme, None if is_layer else why
             elif requested or (smart and own.vetoed):
                 why = why or reason or _NOT_STATIC
         if why:
             left.append(FloatRecord(name=node.name or "", op_type=node.op_type, reason=why))
-    left.sort(key=lambda record: record.reason == _WEIGHTLESS)  # the least news last
-    operators = _integer_operators(candidates, choices, settings)
-    return _assemble(replace(plan, left_in_float=tuple(left)), model, choices, operators, settings)
+    left.sort(key=lambda record: record.reason == WEIGHTLESS)  # the least news last
+    operators = _integer_operators(candidates, {x.layer.node: x for x in chosen}, settings)
+    return _assemble(replace(plan, left_in_float=tuple(left)), model, chosen, operators, settings)
 
 
 def _large_constant(node: ir.Node) -> ir.Value | None:
@@ -92,19 +75,6 @@ def _hidden(node: ir.Node, owner_of: dict[ir.Graph, ir.Node]) -> str | None:
     return None
 
 
-def _static(own: NodeSettings) -> ActivationScheme | None:
-    if own.activation_bits is None or own.dynamic:
-        return None
-    return ActivationScheme(own.activation_bits, own.activation_dtype, own.observer, own.threshold)
-
-
-def _choose(layer: Layer, own: NodeSettings, target: Target) -> _Choice:
-    if layer.op_type not in target.layers and not own.full:
-        return _Choice(layer, own, None, dynamic=False)
-    dynamic = own.dynamic and own.activation_bits == own.weight_bits == 8
-    return _Choice(layer, own, _static(own), dynamic and layer.op_type != "ConvTranspose")
-
-
 def _is_requested(node: ir.Node, own: NodeSettings, target: Target) -> bool:
     """Whether the user wants `node` quantized wherever it stands."""
     by_name = not target.operators[node.op_type].smart and node.op_type not in (
@@ -116,7 +86,7 @@ def _is_requested(node: ir.Node, own: NodeSettings, target: Target) -> bool:
 
 
 def _integer_operators(
-    candidates: _Operators, choices: dict[ir.Node, _Choice], settings: Settings
+    candidates: _Operators, choices: dict[ir.Node, Choice], settings: Settings
 ) -> _Operators:
     """Keep the operators whose inputs are quantized anyway, and whose output would have to be."""
     target = settings.target
@@ -153,14 +123,15 @@ def _integer_operators(
 def _assemble(
     plan: Plan,
     model: ir.Model,
-    choices: dict[ir.Node, _Choice],
+    chosen: list[Choice],
     operators: _Operators,
     settings: Settings,
 ) -> Plan:
     target = plan.target
-    table = QuantizerTable(settings, _static(settings.default), _before_layers(model))
-    for node, choice in choices.items():
-        layer, output = choice.layer, target.layers.get(node.op_type)
+    table = QuantizerTable(settings, static_scheme(settings.default), _before_layers(model))
+    for choice in chosen:
+        layer, node = choice.layer, choice.layer.node
+        output = target.layers.get(node.op_type)
         if choice.scheme is None:
             continue
         table.read(node, layer.input, choice.scheme, layer.channel_axis)
@@ -170,22 +141,23 @@ def _assemble(
         ):
             table.write(node, layer.output, choice.scheme, layer.channel_axis)
     table.add_operators(operators)
-    uses = Counter(choice.layer.weight for choice in choices.values())
+    uses = Counter(choice.layer.weight for choice in chosen)
+    on_integers = {x.layer.weight for x in chosen if x.is_integer or x.dynamic}
     layers = []
-    for node, choice in choices.items():
-        layer = choice.layer
+    for choice in chosen:
+        layer, node = choice.layer, choice.layer.node
         bias = target.bias if choice.is_integer and node.op_type in target.layers else None
         layers.append(
             LayerPlan(
                 layer,
-                weights := _weight_scheme(choice, target),
+                weights := choice.weight_scheme(target, layer.weight in on_integers),
                 table.input_of(node, layer.input),
                 table.output_of(node),
                 choice.dynamic,
                 fuses=bias is not None,
                 bias=bias(layer, model) if bias else "float",
                 shared=uses[layer.weight] > 1,
-                at_load=_is_decoded_at_load(choice, weights, target),
+                at_load=choice.is_decoded_at_load(weights, target),
             )
         )
     return replace(
@@ -197,13 +169,6 @@ def _assemble(
     )
 
 
-def _is_decoded_at_load(choice: _Choice, weights: WeightScheme, target: Target) -> bool:
-    if choice.scheme or choice.dynamic or weights.block_size or weights.type.bits < 8:
-        return False
-    has_kernel = choice.layer.is_dense and weights.type.bits == 8
-    return choice.settings.at_load or (target.decodes_at_load and not has_kernel)
-
-
 def _before_layers(model: ir.Model) -> set[ir.Value]:
     """The values that the input of some weighted operator is computed from."""
     found: set[ir.Value] = set()
@@ -212,18 +177,6 @@ def _before_layers(model: ir.Model) -> set[ir.Value]:
             found.update(() if is_op(node, "Shape") else filter(None, node.inputs))
             found.update(value for graph in subgraphs(node) for value in graph.outputs)
     return found
-
-
-def _weight_scheme(choice: _Choice, target: Target) -> WeightScheme:
-    layer, own = choice.layer, choice.settings
-    per_channel = own.per_channel and (layer.is_dense or layer.channel_axis == 1)
-    block = None
-    if layer.is_dense and per_channel and own.activation_bits is None:
-        block = own.block_size or (_DEFAULT_BLOCK if own.weight_bits == 4 else None)
-    # Unsigned blocks have zero points, which are worth most where there are only 16 codes.
-    signed = target.symmetric or block is None or own.weight_bits != 4
-    bound = target.pair_bound if choice.is_integer or choice.dynamic else None
-    return WeightScheme(IntType(own.weight_bits, signed), per_channel, block, bound)
 
 
 def plan_tables(

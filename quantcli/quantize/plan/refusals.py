@@ -2,18 +2,16 @@
 
 from collections import Counter
 from collections.abc import Iterable
-from pathlib import Path
 
 import numpy as np
-import onnx_ir as ir
 
 from quantcli.config.quantization import LayerSettings
 from quantcli.config.schema import Config
 from quantcli.evaluate.job import Job
 from quantcli.graph.edit import constant
-from quantcli.graph.layers import kernel_of
+from quantcli.graph.layers import weighted_layers
+from quantcli.graph.load import Source
 from quantcli.quantize.embedding.record import EmbeddingRecord
-from quantcli.quantize.embedding.writer import is_decoder
 from quantcli.quantize.plan.plan import OperatorPlan, Plan, Quantizer
 from quantcli.quantize.statistics.collect import Collector
 from quantcli.quantize.statistics.requests import Values
@@ -29,22 +27,9 @@ _CRUSHING_RATIOS = {"Concat": 16, "Add": 256}
 _WIDEST_LOGITS = 128
 
 
-def check_float(model: ir.Model, path: Path) -> None:
-    """Refuse a quantized model. Compressed tables do not count."""
-    for node in model.graph.all_nodes():
-        integer = kernel_of(node) in ("integer", "weight_only")
-        if (integer or node.op_type in ("QuantizeLinear", "DequantizeLinear")) and not is_decoder(
-            node
-        ):
-            raise ModelError(
-                f"{path} is quantized already: it has {node.op_type} nodes. Start from the float "
-                "model, or look at this one with `quantcli inspect` and `quantcli compare`."
-            )
-
-
 def check_draft(job: Job, plan: Plan, tables: EmbeddingRecord, has_data: bool) -> None:
     """Refuse what can be told before any statistics are collected."""
-    check_not_empty(plan, tables, job.source.path)
+    check_not_empty(plan, tables, job.source)
     _check_settings(job.config, plan, tables)
     if plan.quantizers and not has_data:
         raise DataError(
@@ -60,11 +45,17 @@ def check_draft(job: Job, plan: Plan, tables: EmbeddingRecord, has_data: bool) -
                 )
 
 
-def check_not_empty(plan: Plan, tables: EmbeddingRecord, path: Path) -> None:
+def check_not_empty(plan: Plan, tables: EmbeddingRecord, source: Source) -> None:
     """Refuse to write a model in which nothing would change."""
     if plan.layers or plan.operators or tables.tables:
         return
+    path, quantized = source.path, any(x.origin.quantized for x in weighted_layers(source.model))
     reasons = [x.reason for x in plan.left_in_float] + [x.reason for x in tables.skipped]
+    if quantized:
+        raise ModelError(
+            f"{path} is quantized already. Start from the float model, or look at this one with "
+            "`quantcli inspect` and `quantcli compare`."
+        )
     raise ModelError(f"{path} has nothing to quantize. {_why(reasons)}")
 
 

@@ -14,7 +14,7 @@ _HALF, _FLOAT = ir.DataType.FLOAT16, ir.DataType.FLOAT
 _TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype")
 _WORTH_A_CAST = 256
 
-# The float16 form of each widened constant, by name.
+# The 16-bit form of each widened constant, by name.
 Originals = dict[str, ir.TensorProtocol]
 
 
@@ -49,12 +49,13 @@ def widen(model: ir.Model) -> Originals:
 
 
 def narrow(model: ir.Model, originals: Originals) -> None:
-    """Store in float16 again the widened constants that were not quantized."""
+    """Store in 16 bits again the widened constants that were not quantized."""
     editor = None
     for value, tensor in list(storage.initializers(model)):
         if value.name in originals and tensor.size >= _WORTH_A_CAST:
             editor = editor or edit.Editor(model)
-            value.const_value, value.type = originals[value.name], ir.TensorType(_HALF)
+            value.const_value = narrower = originals[value.name]
+            value.type = ir.TensorType(narrower.dtype)
             _read_as_float(editor, value)
 
 

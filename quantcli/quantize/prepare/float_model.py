@@ -15,13 +15,14 @@ from quantcli.fusion.record import Check
 from quantcli.graph.edit import opset
 from quantcli.graph.opset import raise_opset
 from quantcli.quantize.plan.plan import PER_CHANNEL_OPSET
-from quantcli.quantize.plan.refusals import check_float
 from quantcli.quantize.prepare import float16
 from quantcli.quantize.prepare.batch_norm import lower_batch_norms
 from quantcli.quantize.prepare.standard import to_standard
+from quantcli.quantize.prepare.weights import uncover
 from quantcli.quantize.settings import NodeSettings
 from quantcli.runtime.samples import Batch
 from quantcli.runtime.seeding import is_random
+from quantcli.system.errors import ModelError
 from quantcli.system.progress import step
 from quantcli.targets import target_named
 
@@ -33,8 +34,12 @@ class FloatModel:
         self._config, self.halves = job.config, float16.Originals()
         with step("Preparing the model"):
             prepared = prepare(job.source.model, fold=False)
-            check_float(prepared, job.source.path)
-            prepared = raise_opset(to_standard(prepared), PER_CHANNEL_OPSET)
+            prepared, too_old = to_standard(prepared), None
+            self._uncovered = uncover(prepared)
+            try:
+                prepared = raise_opset(prepared, PER_CHANNEL_OPSET)
+            except ModelError as error:
+                too_old = str(error)
         self._reference = Reference(job.source.model, batches[:1], job.runtime) if batches else None
         self.model, self.fusion = verified(
             self._reference, prepared, job.config.fusion, self._lower
@@ -43,15 +48,23 @@ class FloatModel:
             status="not_run", detail="there are no inputs to run it on"
         )
         self._raised = {opset(self.model): self.model}
+        self._too_old, names = too_old, (node.name or "" for node in self.model.graph.all_nodes())
+        # The nodes that have to compute in float, with the reason.
+        self.limits = dict.fromkeys(
+            names if too_old else (), "the model's opset could not be raised"
+        )
 
     def _lower(self, model: ir.Model) -> ir.Model:
-        self.halves = float16.widen(model)
+        self._widened = float16.widen(model)
+        self.halves = self._uncovered | self._widened
         conv = NodeSettings.of(self._config, (), ["Conv"])
         lower_batch_norms(model, conv, target_named(self._config.target))
         return model
 
     def at(self, version: int) -> ir.Model:
         """The model at the opset that a plan turns out to need, checked again."""
+        if self._too_old and version == PER_CHANNEL_OPSET:
+            return self.model
         if (version := max(version, opset(self.model))) not in self._raised:
             self._raised[version] = raise_opset(self.model, version)
             if self._reference and self._check.status == "equal":
@@ -87,5 +100,7 @@ class FloatModel:
             yield f"The model amplifies any rounding, so its drift looks large: {check.detail}."
         if is_random(self.model):
             yield "The model draws random numbers; drift is measured with equal seeds."
-        if self.halves:
+        if self._too_old:
+            yield f"Weights are stored in 8 bits, but all layers compute in float. {self._too_old}"
+        if self._widened:
             yield "The model keeps its float16 inputs and outputs, but now computes in float32."

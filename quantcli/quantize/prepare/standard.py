@@ -1,7 +1,7 @@
 """Back from onnxruntime's fused operators, which hide their weights from a quantizer."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import numpy as np
@@ -9,14 +9,11 @@ import onnx_ir as ir
 
 from quantcli.fusion.contrib import CONV_ACTIVATIONS, DOMAIN, GEMM_ACTIVATIONS
 from quantcli.fusion.rewriter import Rewriter
-from quantcli.graph.edit import attribute, constant, operand
+from quantcli.graph.edit import attribute, constant, operand, opset, remove_unused
 from quantcli.graph.opset import raise_opset
 from quantcli.graph.shapes import dimensions, infer_shapes
-from quantcli.system.errors import ModelError
 
-_REMEDY = "Start from the model as it was before onnxruntime's optimizer or --runtime-operators."
-_LAYOUT_DOMAINS = ("com.microsoft.nchwc", "com.ms.internal.nhwc")
-_OTHER_WEIGHTED = ("NhwcConv", "NhwcFusedConv", "GemmFastGelu", "FusedMatMulActivation")
+LOOKUP = "EmbedLayerNormalization"
 _BIAS_INPUT = 5
 
 
@@ -46,34 +43,39 @@ class _Spelling:
         with np.errstate(over="ignore"):
             return self.constant(np.array(content).astype(dtype.numpy()), role)
 
-    def refusal(self, why: str) -> ModelError:
-        what = f"{self.node.name!r} is onnxruntime's {self.node.op_type}"
-        return ModelError(f"{what}, which cannot be quantized or undone: {why}. {_REMEDY}")
 
+def to_standard(model: ir.Model, op_types: Collection[str] | None = None) -> ir.Model:
+    """An equal model with these fused operators undone, or all; `model` if it has none.
 
-def to_standard(model: ir.Model) -> ir.Model:
-    """An equal model whose weighted layers are standard operators; `model` if they already are."""
-    if not any(_is_fused(node) for node in model.graph.all_nodes()):
+    A node that cannot be undone stays, and its weights are still stored in 8 bits.
+    """
+
+    def fused_nodes() -> list[ir.Node]:
+        nodes = (x for x in model.graph.all_nodes() if x.op_type in (op_types or _UNDO))
+        return [node for node in nodes if node.domain == DOMAIN and _can_undo(node)]
+
+    if not fused_nodes():
         return model
     model = raise_opset(model, 11).clone()
     rewriter = Rewriter(model)
-    for node in [node for node in model.graph.all_nodes() if _is_fused(node)]:
-        spelling = _Spelling(rewriter, node)
-        if node.domain != DOMAIN or node.op_type not in _UNDO:
-            raise spelling.refusal("it has no standard form")
-        rewriter.take_over(node.outputs[0], _UNDO[node.op_type](spelling))
+    for node in fused_nodes():
+        rewriter.take_over(node.outputs[0], _UNDO[node.op_type](_Spelling(rewriter, node)))
         rewriter.prune(node)
+    remove_unused(model)
     if all(node.domain != DOMAIN for node in model.graph.all_nodes()):
         model.opset_imports.pop(DOMAIN, None)
     infer_shapes(model)
     return model
 
 
-def _is_fused(node: ir.Node) -> bool:
-    if node.domain == DOMAIN and node.op_type == "MultiHeadAttention":
-        return _attention_obstacle(node) is None  # it holds no weight, so it may also stay
-    fused = node.domain == DOMAIN and node.op_type in (*_UNDO, *_OTHER_WEIGHTED)
-    return fused or node.domain in _LAYOUT_DOMAINS
+def _can_undo(node: ir.Node) -> bool:
+    if node.op_type.endswith("Attention"):
+        return _is_plain_attention(node)
+    if node.op_type == "FusedMatMul":
+        flags = zip(node.inputs, ("transA", "transB"), strict=True)
+        known = all(dimensions(value) for value, flag in flags if attribute(node, flag, 0))
+        return known and not any(attribute(node, f"transBatch{side}", 0) for side in "AB")
+    return attribute(node, "activation", "") in ("", "Clip", *GEMM_ACTIVATIONS)
 
 
 def _own_attributes(node: ir.Node) -> dict[str, Any]:
@@ -84,8 +86,6 @@ def _activate(spelling: _Spelling, value: ir.Value, parameters: dict[str, float]
     kind = attribute(spelling.node, "activation", "")
     if kind == "Clip":
         return spelling.op(kind, value, *(spelling.number(x, k) for k, x in parameters.items()))
-    if kind and kind not in GEMM_ACTIVATIONS:
-        raise spelling.refusal(f"its activation {kind} is unknown")
     return spelling.op(kind, value, **parameters) if kind else value
 
 
@@ -110,30 +110,27 @@ def _gemm(spelling: _Spelling) -> ir.Value:
 
 def _matmul(spelling: _Spelling) -> ir.Value:
     node, operands = spelling.node, []
-    if attribute(node, "transBatchA", 0) or attribute(node, "transBatchB", 0):
-        raise spelling.refusal("it transposes batch axes")
     for value, flag in zip(node.inputs, ("transA", "transB"), strict=True):
         count = len(dimensions(value) or ())
         if attribute(node, flag, 0) and count != 1:
-            if not count:
-                raise spelling.refusal("the rank of its input is unknown")
             value = spelling.op("Transpose", value, perm=[*range(count - 2), count - 1, count - 2])
         operands.append(value)
     value, alpha = spelling.layer("MatMul", *operands), attribute(node, "alpha", 1.0)
     return value if alpha == 1 else spelling.op("Mul", value, spelling.number(alpha, "alpha"))
 
 
-def _attention_obstacle(node: ir.Node) -> str | None:
+def _is_plain_attention(node: ir.Node) -> bool:
+    """Whether it has no padding mask, cache or option. Otherwise the fused kernel is the faster."""
     extras = [v for index, v in enumerate(node.inputs) if index > 2 and index != _BIAS_INPUT]
     options = ("unidirectional", "do_rotary", "past_present_share_buffer")
     if any(extras) or any(value.uses() or value.is_graph_output() for value in node.outputs[1:]):
-        return "it has a padding mask or a cache"
+        return False
     if any(attribute(node, name, 0) for name in options):
-        return "it is causal or rotary"
+        return False
     if node.op_type == "Attention":
-        return None if constant(node.inputs[1]) is not None else "its weight is not a constant"
+        return all(constant(value) is not None for value in node.inputs[1:3] if value)
     sizes = {(dimensions(operand(node, i)) or [None] * 3)[2:] == _width(node) for i in range(3)}
-    return None if sizes == {True} and isinstance(_width(node)[0], int) else "its layout is unusual"
+    return sizes == {True} and isinstance(_width(node)[0], int)
 
 
 def _width(node: ir.Node) -> list[Any]:
@@ -143,8 +140,7 @@ def _width(node: ir.Node) -> list[Any]:
 def _projections(spelling: _Spelling) -> tuple[list[ir.Value], list[int]]:
     node = spelling.node
     weight, bias = constant(node.inputs[1]), constant(operand(node, 2))
-    if weight is None or (bias is None and operand(node, 2) is not None):
-        raise spelling.refusal("its bias is not a constant")
+    assert weight is not None
     widths = list(attribute(node, "qkv_hidden_sizes", [weight.shape[1] // 3] * 3))
     parts = []
     for role, stop, width in zip("qkv", np.cumsum(widths), widths, strict=True):
@@ -160,8 +156,6 @@ def _projections(spelling: _Spelling) -> tuple[list[ir.Value], list[int]]:
 
 def _attention(spelling: _Spelling) -> ir.Value:
     node, op = spelling.node, spelling.op
-    if (obstacle := _attention_obstacle(node)) is not None:
-        raise spelling.refusal(obstacle)
     packed = node.op_type == "Attention"
     parts, widths = _projections(spelling) if packed else (node.inputs[:3], _width(node) * 3)
     heads = attribute(node, "num_heads")
@@ -183,7 +177,35 @@ def _attention(spelling: _Spelling) -> ir.Value:
     return op("Reshape", op("Transpose", mixed, perm=orders[0]), joined)
 
 
+def _lookup(spelling: _Spelling) -> ir.Value:
+    """Plain Gathers, which the search for tables can see, and the sum's normalisation."""
+    node, op, rewriter = spelling.node, spelling.op, spelling.rewriter
+    ids, kinds, words, places, segments, gain, bias, mask, positions = (
+        operand(node, index) for index in range(9)
+    )
+    zero, one = (spelling.constant(np.int64(x), "number") for x in (0, 1))
+    shape, rows = op("Shape", ids), spelling.layer("Gather", words, ids)
+    if positions is None:
+        positions = op("Range", zero, op("Gather", shape, one), one)
+    rest = op("Gather", places, op("Expand", positions, shape))
+    rest = op("Add", rest, op("Gather", segments, kinds)) if kinds else rest
+    lengths, total = (*node.outputs[1:], None, None)[:2]
+    if lengths is not None and lengths.name:
+        counted = mask or op("Sub", ids, ids)
+        if opset(rewriter.model) < 13:
+            found = op("ReduceSum", counted, axes=[1], keepdims=0)
+        else:
+            found = op("ReduceSum", counted, spelling.constant([1], "axes"), keepdims=0)
+        rewriter.take_over(lengths, found)
+    if total is not None and total.name:
+        rewriter.take_over(total, op("Add", rows, rest))
+    inputs, epsilon = [rows, rest, gain, bias], attribute(node, "epsilon", 1e-12)
+    stem = f"{node.name}_norm"
+    return rewriter.before(node, "SkipLayerNormalization", inputs, stem, DOMAIN, epsilon=epsilon)
+
+
 _UNDO: dict[str, Callable[[_Spelling], ir.Value]] = {
+    LOOKUP: _lookup,
     "FusedConv": _conv,
     "FusedGemm": _gemm,
     "FusedMatMul": _matmul,

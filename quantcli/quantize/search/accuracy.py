@@ -1,7 +1,7 @@
 """Raising the precision of as few layers and tables as possible, until the drift gates hold."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -18,6 +18,8 @@ _MOST_SAMPLES = 192
 # Each step of giving back takes this many trials at most, so the search grows with the model's
 # size and not with its square.
 _MOST_RETURNS = 8
+# The share of the weights in 16 bits beyond which size counts for more than speed.
+_MUCH_ROOM = 0.25
 
 
 def slack(verdicts: Sequence[Verdict], doubts: float) -> float:
@@ -56,6 +58,8 @@ class AccuracySearch:
         # One doubt is for these samples. The gates are judged on others, which vary more the
         # fewer they are.
         self._doubts = 1 + max(1, math.sqrt(searched.samples / samples.evaluation.samples))
+        layers = trials.plan.layers
+        self._sizes = {x.layer.name: x.layer.weights for x in layers if x.input or x.dynamic}
         self._tried: list[tuple[float, Levels]] = []
 
     def is_met(self, levels: Levels) -> bool:
@@ -65,7 +69,7 @@ class AccuracySearch:
     def run(self, ranked: list[str]) -> tuple[Levels, bool]:
         """The levels, and whether they meet the gates. If not, they came closest."""
         if found := self._fewest(ranked):
-            self._narrow(self._pruned(found))
+            self._spread(self._narrowed(self._pruned(found)), ranked)
         held = [levels for margin, levels in reversed(self._tried[1:]) if margin >= 0]
         # One odd sample among so few may fail every trial, so it is enough if it could be chance.
         for doubts in (0, -1):
@@ -100,13 +104,7 @@ class AccuracySearch:
             levels.pop()  # the float model is no answer
         if not self._holds(dict(levels)):
             return None
-        failing, enough = 0, len(levels)
-        while enough - failing > 1 and self._trials.has_time():
-            middle = (failing + enough) // 2
-            failing, enough = (
-                (failing, middle) if self._holds(dict(levels[:middle])) else (middle, enough)
-            )
-        return dict(levels[:enough])
+        return dict(levels[: self._least(len(levels), lambda n: dict(levels[:n]), 0)])
 
     def _pruned(self, levels: Levels) -> Levels:
         """Without the layers that are not needed."""
@@ -116,14 +114,35 @@ class AccuracySearch:
                 levels = without
         return levels
 
-    def _narrow(self, levels: Levels) -> None:
-        """Try it without the wider weights, the largest first."""
-        layers = self._trials.plan.layers
-        sizes = {x.layer.name: x.layer.weights for x in layers if x.input or x.dynamic}
+    def _narrowed(self, levels: Levels) -> Levels:
+        """Without the wider weights, the largest first."""
+        sizes = self._sizes
         for names in _in_parts(sorted(sizes.keys() & levels.keys(), key=lambda x: (-sizes[x], x))):
             narrower = {**levels, **dict.fromkeys(names, ACTIVATIONS)}
             if self._trials.has_time() and self._holds(narrower):
                 levels = narrower
+        return levels
+
+    def _spread(self, levels: Levels, ranked: list[str]) -> None:
+        """Where wide weights have cost much room, try float activations in more layers instead."""
+        sizes = self._sizes
+        wide = sorted((x for x in sizes if levels.get(x) == WIDE), key=lambda x: (sizes[x], x))
+        if sum(map(sizes.__getitem__, wide)) <= _MUCH_ROOM * sum(sizes.values()):
+            return
+        others = [name for name in ranked if name in sizes and name not in levels]
+
+        def mix(widened: int, floated: int) -> Levels:
+            return {**levels, **dict.fromkeys([*wide[widened:], *others[:floated]], ACTIVATIONS)}
+
+        if (widened := self._least(len(wide), lambda n: mix(n, len(others)))) < len(wide):
+            self._least(len(others), lambda n: mix(widened, n))
+
+    def _least(self, enough: int, trial: Callable[[int], Levels], failing: int = -1) -> int:
+        """The least count whose trial holds, by bisection."""
+        while enough - failing > 1 and self._trials.has_time():
+            middle = (failing + enough) // 2
+            failing, enough = (failing, middle) if self._holds(trial(middle)) else (middle, enough)
+        return enough
 
 
 def _in_parts(names: list[str]) -> list[list[str]]:

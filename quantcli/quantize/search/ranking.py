@@ -26,7 +26,8 @@ def effects(trials: Trials, validation: Validation) -> dict[str, float]:
     engine = trials.engine
     layers, _ = summarise(engine.solve(trials.plan, trials.quick))
     own = {x.name: 10 ** (-x.sqnr_db / 10) for x in engine.tables(trials.plan).tables}
-    own |= {x.name: 10 ** (-x.sqnr_db / 10) for x in layers}
+    for planned, record in zip(trials.plan.layers, layers, strict=True):
+        own[planned.layer.name] = own.get(planned.layer.name, 0) + 10 ** (-record.sqnr_db / 10)
     until = time.monotonic() + _SHARE_OF_TIME * (trials.deadline - time.monotonic())
     noises: dict[_Stretch, float] = {}
     pending = _divided(tuple(own), len(own) if len(own) <= _MOST_TRIALS else _FIRST_STRETCHES)

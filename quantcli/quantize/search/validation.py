@@ -9,7 +9,7 @@ import onnx_ir as ir
 from quantcli.evaluate.compare import compare
 from quantcli.evaluate.gates import judge_drift
 from quantcli.evaluate.job import Job
-from quantcli.evaluate.outputs import record_outputs, run_outputs
+from quantcli.evaluate.outputs import record_outputs, run_beside
 from quantcli.evaluate.record import Verdict
 from quantcli.evaluate.tasks.task import Task
 from quantcli.numerics.arithmetic import MAX_SQNR_DB
@@ -17,6 +17,7 @@ from quantcli.numerics.arrays import Array
 from quantcli.runtime.samples import Batch
 from quantcli.runtime.seeding import seeded
 from quantcli.runtime.session import Session
+from quantcli.runtime.states import state_pairs
 from quantcli.system.progress import track
 
 # One exact batch must not outweigh the rest.
@@ -48,6 +49,7 @@ class Validation:
 
     def __init__(self, job: Job, task: Task, batches: Sequence[Batch]) -> None:
         self._job, self.task, self.batches = job, task, batches
+        self._states = state_pairs(job.source.model)
         original = Session(seeded(job.source.model), job.runtime, packed=False)
         self.reference = record_outputs(original, batches)
 
@@ -61,14 +63,13 @@ class Validation:
             lambda *_: self.task,
             metrics=job.metrics,
             seed=job.config.seed,
+            states=self._states,
         )
         return judge_drift(job.config.gates, measured)
 
     def score(self, model: ir.Model) -> Score:
-        found = run_outputs(
-            Session(seeded(model), self._job.runtime), track(self.batches, "Trying a choice")
-        )
-        pairs = zip(self.reference, found, self.batches, strict=True)
+        session, batches = Session(seeded(model), self._job.runtime), self.batches
+        pairs = run_beside(self.reference, session, track(batches, "Trying a choice"), self._states)
         powers = np.array([self.task.loss(*each) for each in pairs])
         return Score(_decibels(powers.sum(0)), np.array([_decibels(x) for x in powers]))
 

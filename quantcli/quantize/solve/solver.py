@@ -61,7 +61,7 @@ class SolvedLayer:
 
 @dataclass(frozen=True)
 class Solution:
-    """Layers, tables and the heads with a static scale are keyed by name."""
+    """Layers, tables and the heads with a static scale are keyed by label or name."""
 
     plan: Plan
     quantizers: dict[Quantizer, SolvedQuantizer]
@@ -127,7 +127,7 @@ class Solver:
 
         def solve_group(group: list[LayerPlan]) -> dict[str, SolvedLayer]:
             inputs = self.inputs_of(quantizers, methods, 1 if workers > 1 else self._threads)
-            return {x.layer.name: self.layer(x, quantizers, methods, inputs) for x in group}
+            return {x.layer.label: self.layer(x, quantizers, methods, inputs) for x in group}
 
         layers: dict[str, SolvedLayer] = {}
         largest = max((planned.layer.weights for planned in plans), default=0)
@@ -187,7 +187,7 @@ class Solver:
         if any(isinstance(method, Refitting) for method in fits):
             return _solved(planned, entry, exit_, fits, inputs(planned))
         transforms = (x and x.transform and x.transform.key for x in (entry, exit_))
-        key = planned.layer.name, planned.weights, entry and entry.qparams, *transforms, fits
+        key = planned.layer.label, planned.weights, entry and entry.qparams, *transforms, fits
         if key not in self._layers:
             self._layers[key] = _solved(
                 planned, entry, exit_, fits, inputs(planned) if fits else None

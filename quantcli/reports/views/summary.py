@@ -30,6 +30,7 @@ def facts(report: Report) -> list[tuple[str, str | Cell]]:
         rows.append(("Kernels", _kernels(report.kernels)))
     if report.latency:
         rows.append(("Latency", _latency(report.latency)))
+    rows += [("Data", " ".join(report.preprocessing))] if report.preprocessing else []
     if report.calibration and report.embedding and (tables := report.embedding.tables):
         worst = min(table.sqnr_db for table in tables)
         rows.append(("Tables", f"{len(tables)} compressed, the worst at {worst:.1f} dB"))

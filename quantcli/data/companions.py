@@ -1,0 +1,65 @@
+"""What an exporter leaves with a model: its metadata, and the files beside it."""
+
+import json
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from quantcli.system.errors import DataError
+from quantcli.system.files import read_text
+
+if TYPE_CHECKING:  # `batch` checks a job's files without loading onnx
+    from quantcli.graph.load import Source
+
+TOKENIZER, TOKENIZER_CONFIG = "tokenizer.json", "tokenizer_config.json"
+PREPROCESSOR, CONFIG = "preprocessor_config.json", "config.json"
+CLASS_LISTS = ("labels.txt", "classes.txt")
+NAMES = (TOKENIZER, TOKENIZER_CONFIG, PREPROCESSOR, CONFIG, *CLASS_LISTS)
+MAX_BYTES = 16 << 20
+
+
+def beside(model: Path, name: str) -> Path | None:
+    """Hugging Face keeps the graphs in a folder `onnx`, and all else above it."""
+    folder = model.absolute().parent
+    folders = [model.parent, *[folder.parent] * (folder.name == "onnx")]
+    return next((x / name for x in folders if (x / name).is_file()), None)
+
+
+def read_settings(path: Path | None) -> dict[str, Any]:
+    """The keys of a JSON file that are not null; none if there is no file."""
+    if path is None:
+        return {}
+    try:
+        found = json.loads(read_text(path, MAX_BYTES, DataError))
+        return {key: value for key, value in found.items() if value is not None}
+    except (ValueError, AttributeError, RecursionError) as error:
+        raise DataError(f"{path} is not a JSON object ({error}). Copy it again.") from error
+
+
+@dataclass(frozen=True)
+class Companions:
+    """Without a source, there are none."""
+
+    source: "Source | None" = None
+
+    def find(self, name: str) -> Path | None:
+        return beside(self.source.path, name) if self.source else None
+
+    @property
+    def metadata(self) -> dict[str, str]:
+        return self.source.model.metadata_props if self.source else {}
+
+    @cached_property
+    def classes(self) -> tuple[tuple[str, ...], str]:
+        """Their names in the order of the model's outputs, and where those are listed."""
+        from quantcli.graph.metadata import class_names
+
+        if self.source and (names := class_names(self.source.model)):
+            return names, "the model's metadata"
+        listed = read_settings(path := self.find(CONFIG)).get("id2label")
+        if isinstance(listed, dict) and all(str(n) in listed for n in range(len(listed))):
+            return tuple(str(listed[str(n)]) for n in range(len(listed))), str(path)
+        for path in filter(None, map(self.find, CLASS_LISTS)):
+            return tuple(read_text(path, MAX_BYTES, DataError).strip().split("\n")), str(path)
+        return (), ""

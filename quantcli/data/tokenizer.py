@@ -1,0 +1,122 @@
+"""Turning text into ids, as the model's own tokenizer files say."""
+
+import json
+import unicodedata
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from quantcli.config.data import Data
+from quantcli.data.companions import TOKENIZER, TOKENIZER_CONFIG, Companions, read_settings
+from quantcli.data.table import MAX_TEXT_BYTES
+from quantcli.numerics.arrays import Array
+from quantcli.system.errors import DataError
+from quantcli.system.files import read_text
+
+_TRUNCATION: dict[str, Any] = {
+    "max_length": 512,
+    "strategy": "LongestFirst",
+    "direction": "Right",
+    "stride": 0,
+}
+
+
+@dataclass(frozen=True)
+class Line:
+    place: str
+    text: str | tuple[str, str]
+    label: int | None = None
+
+
+def tokenizer_path(root: Path, settings: Data, companions: Companions) -> Path:
+    """The one that is named, or else beside the text, or else beside the model."""
+    near = (root if root.is_dir() else root.parent) / TOKENIZER
+    return settings.text.tokenizer or (not near.is_file() and companions.find(TOKENIZER)) or near
+
+
+class Tokenizer:
+    """Settings are changed in the JSON, which versions 0 and 1 of the library have in common."""
+
+    def __init__(self, path: Path, settings: Data, fixed: int | None) -> None:
+        wanted = settings.text.max_length
+        if fixed and wanted and wanted > fixed:
+            raise DataError(
+                f"data.text.max_length is {wanted}, but the model takes {fixed} tokens. Lower it."
+            )
+        library, content = _library(), _tokenizer_json(path)
+        options = path.with_name(TOKENIZER_CONFIG)
+        extra = read_settings(options if options.is_file() else None)
+        try:
+            saved = json.loads(content)
+            usual = {
+                "max_length": min(int(extra.get("model_max_length", 512)), 512),
+                "direction": extra.get("truncation_side", "right").title(),
+            }
+            truncation = _TRUNCATION | usual | (saved.get("truncation") or {})
+            self._length = truncation["max_length"] = wanted or fixed or truncation["max_length"]
+            loaded = library.from_str(
+                json.dumps(saved | {"padding": None, "truncation": truncation})
+            )
+            self._compiled = hasattr(loaded, "compile")
+            self._tokenizer = loaded.compile() if self._compiled else loaded
+            padding = saved.get("padding") or {}
+            self.side = extra.get("padding_side", padding.get("direction", "right")).lower()
+            named = [extra.get(key) for key in ("pad_token", "eos_token")]
+            named = [x["content"] if isinstance(x, dict) else x for x in named]
+            tokens = filter(None, [named[0], "[PAD]", "<pad>", named[1]])
+            pads = [padding.get("pad_id"), *map(self._tokenizer.token_to_id, tokens)]
+        except Exception as error:  # the library raises bare Exceptions
+            raise DataError(
+                f"{path} is not a tokenizer ({error}). Use the {TOKENIZER} of the model."
+            ) from error
+        self._pad = next((pad for pad in pads if pad is not None), 0)
+        self._fixed = fixed
+
+    def encode(self, lines: Sequence[Line]) -> dict[str, Array]:
+        encoded = [self._encode(line) for line in lines]
+        shape = (len(lines), self._fixed or max(len(each.ids) for each in encoded))
+        ids = np.full(shape, self._pad, np.int64)
+        mask, types = np.zeros(shape, np.int64), np.zeros(shape, np.int64)
+        for row, each in enumerate(encoded):
+            used = slice(-len(each.ids), None) if self.side == "left" else slice(len(each.ids))
+            ids[row, used], types[row, used], mask[row, used] = each.ids, each.type_ids, 1
+        positions = np.maximum(mask.cumsum(axis=1) - 1, 0)
+        return {"ids": ids, "mask": mask, "types": types, "positions": positions}
+
+    def _encode(self, line: Line) -> Any:
+        # macOS stores an accent apart from its letter, which most vocabularies do not.
+        given = (line.text,) if isinstance(line.text, str) else line.text
+        composed = tuple(unicodedata.normalize("NFC", text) for text in given)
+        texts = (composed,) if self._compiled and len(composed) > 1 else composed
+        try:
+            encoding = self._tokenizer.encode(*texts)
+        except Exception as error:
+            raise DataError(f"{line.place}: the tokenizer fails ({error}). Check it.") from error
+        if not 0 < len(encoding.ids) <= self._length:
+            raise DataError(
+                f"{line.place} gives {len(encoding.ids)} tokens, not 1 to {self._length}. "
+                "Remove the line, or raise data.text.max_length."
+            )
+        return encoding
+
+
+def _library() -> Any:
+    try:
+        import tokenizers
+    except ImportError as error:
+        raise DataError(
+            "Text data needs tokenizers. Install quantcli with the extra: pip install '.[text]'."
+        ) from error
+    return tokenizers.Tokenizer
+
+
+def _tokenizer_json(path: Path) -> str:
+    if not path.is_file():
+        raise DataError(
+            f"Text needs a tokenizer, and {path} does not exist. Put the model's {TOKENIZER} "
+            "beside the model or the text, or name it with --tokenizer."
+        )
+    return read_text(path, MAX_TEXT_BYTES, DataError)

@@ -1,0 +1,94 @@
+"""How one weighted node is quantized: on integers, in storage alone, or not at all."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+import onnx_ir as ir
+
+from quantcli.graph.activations import spectrum_reader
+from quantcli.graph.layers import Layer, read_layer, stored_layers
+from quantcli.graph.layers.layer import QUANTIZED, Origin
+from quantcli.graph.layers.stored import Stored
+from quantcli.numerics.arithmetic import IntType
+from quantcli.quantize.plan.plan import ActivationScheme, WeightScheme
+from quantcli.quantize.settings import NodeSettings
+from quantcli.targets.target import Target
+
+WEIGHTLESS = "it multiplies two activations, and has no weight"
+_FILTER_BANK = "it is a filter bank before a Log, which would magnify the noise in quiet bands"
+_SPECTRUM = "it gives a spectrum, whose quiet bands one scale would crush"
+_DEFAULT_BLOCK = 32
+# Under this many weights, a decoder takes more room than the codes save.
+_WORTH_DECODING = 256
+
+
+@dataclass(frozen=True)
+class Choice:
+    layer: Layer
+    settings: NodeSettings
+    scheme: ActivationScheme | None = None
+    dynamic: bool = False
+
+    @property
+    def is_integer(self) -> bool:
+        return self.scheme is not None and self.scheme.bits == self.settings.weight_bits == 8
+
+    def weight_scheme(self, target: Target, on_integers: bool) -> WeightScheme:
+        """If any reader of the weight is `on_integers`, all keep its bound, and share its codes."""
+        layer, own = self.layer, self.settings
+        stacked = not (layer.is_dense or layer.channel_axis == 1 or isinstance(layer, Stored))
+        per_channel, block = own.per_channel and not stacked, None
+        if layer.is_dense and per_channel and own.activation_bits is None and not own.at_load:
+            block = own.block_size or (_DEFAULT_BLOCK if own.weight_bits == 4 else None)
+        # Unsigned blocks have zero points, which are worth most where there are only 16 codes.
+        signed = target.symmetric or block is None or own.weight_bits != 4
+        bound = target.pair_bound if on_integers and own.weight_bits == 8 and not block else None
+        return WeightScheme(IntType(own.weight_bits, signed), per_channel, block, bound)
+
+    def is_decoded_at_load(self, weights: WeightScheme, target: Target) -> bool:
+        if self.scheme or self.dynamic or weights.block_size or weights.type.bits < 8:
+            return False
+        has_kernel = self.layer.is_dense and weights.type.bits == 8
+        return self.settings.at_load or (target.decodes_at_load and not has_kernel)
+
+
+def static_scheme(own: NodeSettings) -> ActivationScheme | None:
+    if own.activation_bits is None or own.dynamic:
+        return None
+    return ActivationScheme(own.activation_bits, own.activation_dtype, own.observer, own.threshold)
+
+
+def choose(
+    node: ir.Node,
+    own: NodeSettings,
+    target: Target,
+    hidden: str | None,
+    origins: Mapping[ir.Value, Origin],
+) -> tuple[list[Choice], str | None]:
+    """A choice for each weight that is quantized, and why the node computes in float if it does."""
+    if (layer := read_layer(node)) is None:
+        decoded = read_layer(node, origins)
+        quantized = decoded is not None and decoded.origin.quantized
+        return [], own.float_reason or (QUANTIZED if quantized else WEIGHTLESS)
+    if why := own.float_reason or layer.refusal():
+        return [], why
+    if (spectrum := spectrum_reader(layer.output)) == "Log":
+        return [], _FILTER_BANK
+    storing = replace(own, weight_bits=max(own.weight_bits, 8), activation_bits=None, at_load=True)
+    if type(layer) is Layer or (why := layer.obstacle() or hidden):
+        stored = stored_layers(node, why or "")
+        why = stored[0].obstacle() if stored else WEIGHTLESS
+        found = [Choice(x, storing) for x in stored if x.weights >= _WORTH_DECODING]
+        return found, why and _stored_because(why, storing) if found else why
+    if why := own.compute_reason or (_SPECTRUM if spectrum and own.activation_bits else None):
+        return [Choice(layer, storing)], _stored_because(why, storing)
+    if layer.op_type not in target.layers and not own.full:
+        return [Choice(layer, own)], None
+    dynamic = own.dynamic and own.activation_bits == own.weight_bits == 8
+    return [
+        Choice(layer, own, static_scheme(own), dynamic and node.op_type != "ConvTranspose")
+    ], None
+
+
+def _stored_because(why: str, own: NodeSettings) -> str:
+    return f"{why}; its weights are stored in {own.weight_bits} bits"
