@@ -9,7 +9,7 @@ import statistics
 import sys
 import time
 from collections import Counter
-from itertools import cycle, islice
+from itertools import cycle, groupby, islice
 from pathlib import Path
 
 import numpy as np
@@ -66,8 +66,21 @@ def _speedups(original: ort.InferenceSession, candidates: list, data: list) -> l
     ]
 
 
+def _agreeing(want: np.ndarray, got: np.ndarray, feeds: dict) -> tuple[float, float]:
+    """A part and a whole: of top-1 classes, of masks, of CTC's lines, or of embeddings' cosines."""
+    if want.ndim == 4:
+        return ((want > 0.5) & (got > 0.5)).sum(), ((want > 0.5) | (got > 0.5)).sum()
+    if want.ndim != 3:
+        return (want.argmax(-1) == got.argmax(-1)).sum(), len(want)
+    if "attention_mask" in feeds:
+        a, b = (np.einsum("bt,btd->bd", feeds["attention_mask"], x) for x in (want, got))
+        return ((a * b).sum(1) / np.sqrt((a * a).sum(1) * (b * b).sum(1))).sum(), len(want)
+    a, b = ([[k for k, _ in groupby(row) if k] for row in x.argmax(-1)] for x in (want, got))
+    return sum(x == y for x, y in zip(a, b, strict=True)), len(want)
+
+
 def score(folder: Path, max_batches: int | None, candidates: list[Path]) -> list[dict]:
-    """For each candidate: SQNR of the first output, size, and speed on one thread."""
+    """For each candidate: SQNR and agreement of the first output, size, and speed on one thread."""
     model = folder / "model.onnx"
     original = _session(model, threads=0)
     inputs = [value.name for value in original.get_inputs()]
@@ -79,14 +92,16 @@ def score(folder: Path, max_batches: int | None, candidates: list[Path]) -> list
 
     def one(path: Path) -> dict:
         candidate = _session(path, threads=0)
-        noise = sum(
-            np.square(candidate.run(first, feeds)[0].astype(np.float64) - output).sum()
-            for feeds, output in zip(data, expected, strict=True)
-        )
+        noise, counts = 0.0, np.zeros(2)
+        for feeds, want in zip(data, expected, strict=True):
+            got = candidate.run(first, feeds)[0]
+            noise += np.square(got.astype(np.float64) - want).sum()
+            counts += _agreeing(want, got, feeds)
         if not np.isfinite(noise):
             raise ValueError("the output is not finite")
         return {
             "sqnr_db": float(10 * np.log10(signal / max(noise, 1e-30))),
+            "agreement": float(counts[0] / max(counts[1], 1)),
             "size": _stored_bytes(path) / _stored_bytes(model),
         }
 

@@ -13,8 +13,9 @@ from pathlib import Path
 
 from benchmarks.process import QUANTCLI, ask, machine, measure, save, table
 
-TOOLS = ("fast", "default", "ort-minmax", "nncf")
+TOOLS = ("fused", "fast", "default", "ort-minmax", "nncf")
 RIVALS = {"fast": "ort-minmax", "default": "nncf"}
+_COLUMNS = ("SQNR, dB", "Agreement", "Size", "Speed-up", "Seconds", "Peak MB")
 Results = dict[str, dict[str, dict]]
 
 
@@ -23,6 +24,8 @@ def _data(folder: Path, part: str) -> Path:
 
 
 def _command(tool: str, folder: Path, output: Path, peer_python: str, transformer: bool) -> list:
+    if tool == "fused":
+        return [QUANTCLI, "fuse", folder / "model.onnx", "-o", output]
     if tool in RIVALS:
         effort = ["--effort", "fast"] if tool == "fast" else []
         data = ["--data", _data(folder, "calib")]
@@ -70,14 +73,21 @@ def ratios(results: Results) -> dict[str, dict[str, float]]:
 
 def markdown(results: Results) -> str:
     """The measurements, then the ratios."""
-    forms = {"sqnr_db": ".1f", "size": ".3f", "speedup": ".2f", "seconds": ".1f", "peak_mb": ".0f"}
+    forms = {
+        "sqnr_db": ".1f",
+        "agreement": ".4f",
+        "size": ".3f",
+        "speedup": ".2f",
+        "seconds": ".1f",
+        "peak_mb": ".0f",
+    }
     rows, failures = [], []
     for name, tools in results.items():
         for tool, result in tools.items():
             cells = [
                 format(result[key], form) if key in result else "" for key, form in forms.items()
             ]
-            rows.append([name, tool, *(["failed", "", "", "", ""] if result["error"] else cells)])
+            rows.append([name, tool, *(["failed", *[""] * 5] if result["error"] else cells)])
             failures += [f"{name}, {tool}: {result['error']}"] if result["error"] else []
     columns = [*results, "geometric mean"]
     compared = [
@@ -86,7 +96,7 @@ def markdown(results: Results) -> str:
     ]
     parts = [
         machine(),
-        table(["Model", "Tool", "SQNR, dB", "Size", "Speed-up", "Seconds", "Peak MB"], rows),
+        table(["Model", "Tool", *_COLUMNS], rows),
         table(["Ratio", *columns], compared),
     ]
     return "\n\n".join(parts + failures)

@@ -1,5 +1,6 @@
 """What a method is. Its base class says at which stage of `solve` it acts."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
@@ -24,6 +25,8 @@ class Method:
     """It is kept unless the validation set shows that it does harm."""
 
     needs_data: ClassVar = False
+    # A method that costs speed has to gain this much.
+    least_gain_db: ClassVar[float] = -math.inf
 
     def __init__(self, name: str) -> None:
         self.name = name

@@ -47,7 +47,9 @@ def choose_methods(
     tried = [name for name in every if validation and name in optional]
     if tried:
         engine.observe(forced.union(tried))
-    chosen, gains = _climb(forced, tried, suits, quality)
+    chosen, gains = _climb(
+        forced, {name: every[name].least_gain_db for name in tried}, suits, quality
+    )
     chosen = forced | applied(chosen)  # one may have lost another that it builds on
     records = [_unchecked(name, applied(chosen)) for name in every if name in forced]
     for name, gain in gains.items():
@@ -63,19 +65,20 @@ def _unchecked(name: str, applied: Methods) -> MethodRecord:
 
 def _climb(
     base: Methods,
-    candidates: list[str],
+    candidates: dict[str, float],
     suits: Callable[[str, Methods], bool],
     quality: Callable[[Methods], Score],
 ) -> tuple[Methods, dict[str, float]]:
-    """Add the methods one by one. One that loses may pay off with the later ones, so it is dropped
-    only if the whole is better without it."""
+    """Add the methods one by one, each with the least that it has to gain. One that loses may pay
+    off with the later ones, so it is dropped only if the whole is better without it."""
     gains, chosen, suspects = {}, base, []
-    for name in candidates:
+    for name, least in candidates.items():
         if not suits(name, chosen):
             continue
         before, after = quality(chosen), quality(chosen | {name})
-        gains[name], chosen = after.db - before.db, chosen | {name}
-        suspects += [name] * after.is_below(before)
+        gains[name] = after.db - before.db
+        if gains[name] >= least:
+            chosen, suspects = chosen | {name}, suspects + [name] * after.is_below(before)
     for name in reversed(suspects):
         without, whole = quality(chosen - {name}), quality(chosen)
         gains[name] = whole.db - without.db

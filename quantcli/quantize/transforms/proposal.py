@@ -27,7 +27,7 @@ _PRICE_OF_TIME = 3e-5
 # Where any channel may fire, the gain that calibration shows is so many times less sure.
 _RANKED = 25
 # A bypass also costs the runtime the fusions that follow the layer, such as BiasGelu.
-_BYPASS = 10
+_BYPASS = 3
 _WIDEST_RATIO = 4096
 # A tensor that needs no other transform gets a free one, if this share of its channels are flat.
 _FLAT_SHARE = 0.1
