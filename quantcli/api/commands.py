@@ -6,6 +6,7 @@ from typing import Any
 
 from quantcli.api.conclude import conclude
 from quantcli.api.deliver import deliver
+from quantcli.api.folder import graph_in, into_folder
 from quantcli.api.opening import PathLike, check_not_input, open_job
 from quantcli.api.report import ModelFile, Result
 from quantcli.config.loader import dump_config
@@ -51,16 +52,20 @@ def calibrate(
     _check_request(resolved, data, eval_data)
     resolved = with_holdout(resolved, eval_data is not None)
     has_data = data is not None or eval_data is not None
-    with open_job("calibrate", model, output, resolved, has_data, inputs) as job:
-        tuned = Path(output).with_suffix(".tuned.yaml")
-        if resolved.tune.enabled:
-            check_not_input(tuned, inputs, resolved)
-        draft, pinned = quantize(job, open_samples(job.source, resolved, data, eval_data))
-        result = deliver(job, draft, keep_failed=keep_failed)
-        if result.output is None or not resolved.tune.enabled:
-            return result  # an earlier model that stays keeps its own config
-        write_atomic(tuned, _HEADER + dump_config(pinned))
-        return Result(result.report.with_tuned_config(tuned))
+
+    def write(graph: Path, destination: Path) -> Result:
+        with open_job("calibrate", graph, destination, resolved, has_data, inputs) as job:
+            tuned = destination.with_suffix(".tuned.yaml")
+            if resolved.tune.enabled:
+                check_not_input(tuned, inputs, resolved)
+            draft, pinned = quantize(job, open_samples(job.source, resolved, data, eval_data))
+            result = deliver(job, draft, keep_failed=keep_failed)
+            if result.output is None or not resolved.tune.enabled:
+                return result  # an earlier model that stays keeps its own config
+            write_atomic(tuned, _HEADER + dump_config(pinned))
+            return Result(result.report.with_tuned_config(tuned))
+
+    return into_folder(Path(model), Path(output), inputs, write)
 
 
 def _check_request(config: Config, data: DataSource | None, eval_data: DataSource | None) -> None:
@@ -96,10 +101,14 @@ def quant_embedding(
     resolved = resolve(config, "quant-embedding", **settings)
     check_data_keys(resolved, data)
     has_data, inputs = data is not None, (data, config)
-    with open_job("quant-embedding", model, output, resolved, has_data, inputs=inputs) as job:
-        batches = () if data is None else open_for(job.source, data, resolved)
-        draft = compress(job, batches)
-        return deliver(with_lean_reference(job), draft, keep_failed=keep_failed)
+
+    def write(graph: Path, destination: Path) -> Result:
+        with open_job("quant-embedding", graph, destination, resolved, has_data, inputs) as job:
+            batches = () if data is None else open_for(job.source, data, resolved)
+            draft = compress(job, batches)
+            return deliver(with_lean_reference(job), draft, keep_failed=keep_failed)
+
+    return into_folder(Path(model), Path(output), inputs, write)
 
 
 def fuse(
@@ -117,12 +126,18 @@ def fuse(
     The check runs on `data`, or without it on seeded inputs. `settings` are config keys, such as
     `fusion={"max_opset": 17}`. A dry run does everything but write, and needs no `output`.
     """
-    inputs, config = (data, config), resolve(config, "fuse", **settings)
+    inputs, resolved = (data, config), resolve(config, "fuse", **settings)
     if output is None and not dry_run:
         raise InputError("There is nowhere to write the model. Give -o FILE, or --dry-run.")
-    check_data_keys(config, data)
-    with open_job("fuse", model, output, config, data is not None, inputs) as job:
-        return deliver(job, fuse_and_check(job, data), keep_failed=keep_failed, dry_run=dry_run)
+    check_data_keys(resolved, data)
+
+    def write(graph: Path, destination: PathLike | None) -> Result:
+        with open_job("fuse", graph, destination, resolved, data is not None, inputs) as job:
+            return deliver(job, fuse_and_check(job, data), keep_failed=keep_failed, dry_run=dry_run)
+
+    if output is None:
+        return write(graph_in(Path(model)), None)
+    return into_folder(Path(model), Path(output), inputs, write)
 
 
 def compare(
@@ -139,8 +154,8 @@ def compare(
     """
     resolved = resolve(config, "compare", **settings)
     check_data_keys(resolved, data)
-    with open_job("compare", reference, None, resolved) as job:
-        other = load(Path(candidate))
+    with open_job("compare", graph_in(Path(reference)), None, resolved) as job:
+        other = load(graph_in(Path(candidate)))
         _check_interfaces(job.source, other)
         batches = open_for(job.source, data, resolved)
         try:
@@ -196,7 +211,9 @@ def _look_inside(
 
 def inspect(model: PathLike, **settings: Any) -> Result:
     """Describe `model`, even one that this onnxruntime cannot load."""
-    with open_job("inspect", model, None, resolve(None, "inspect", **settings)) as job:
+    with open_job(
+        "inspect", graph_in(Path(model)), None, resolve(None, "inspect", **settings)
+    ) as job:
         kernels, warnings = None, []
         try:
             with open_candidate(job.source.model, None, job.runtime) as loaded:

@@ -43,7 +43,7 @@ def data(help: str, required: bool = False) -> Callable[[F], F]:
 
 model = click.argument("model", type=PATH)
 output = click.option(
-    "-o", "--output", type=PATH, metavar="FILE", required=True, help="Where to write the model."
+    "-o", "--output", type=PATH, metavar="PATH", required=True, help="Where to write the model."
 )
 target = click.option("--target", metavar="NAME", help=f"{', '.join(TARGETS)}.  [default: ort-cpu]")
 keep_failed = click.option(

@@ -14,8 +14,9 @@ if TYPE_CHECKING:  # `batch` checks a job's files without loading onnx
 
 TOKENIZER, TOKENIZER_CONFIG = "tokenizer.json", "tokenizer_config.json"
 PREPROCESSOR, CONFIG = "preprocessor_config.json", "config.json"
+GENAI_CONFIG = "genai_config.json"
 CLASS_LISTS = ("labels.txt", "classes.txt")
-NAMES = (TOKENIZER, TOKENIZER_CONFIG, PREPROCESSOR, CONFIG, *CLASS_LISTS)
+NAMES = (TOKENIZER, TOKENIZER_CONFIG, PREPROCESSOR, CONFIG, GENAI_CONFIG, *CLASS_LISTS)
 MAX_BYTES = 16 << 20
 
 

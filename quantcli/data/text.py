@@ -5,11 +5,13 @@ import itertools
 import json
 import random
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
 
 from quantcli.data.classes import Classes
+from quantcli.data.companions import CONFIG, GENAI_CONFIG, read_settings
 from quantcli.data.labels import labels_in_order
 from quantcli.data.piece import Piece, Reading, sample_list
 from quantcli.data.table import LABEL_HEADINGS, read_table, text_lines
@@ -43,20 +45,29 @@ def read_texts(root: Path, files: Sequence[Path], reading: Reading) -> list[Piec
     lengths = [spec.shape[-1] for spec in inputs if spec.shape and roles[spec.name] == "ids"]
     fixed = next((length for length in lengths if isinstance(length, int)), None)
     path = tokenizer_path(root, reading.settings, reading.companions)
-    tokenizer = Tokenizer(path, reading.settings, fixed)
+    continues = "cache" in roles.values()
+    tokenizer = Tokenizer(path, reading.settings, fixed, truncates=not continues)
+    if continues:
+        lines = [window for line in lines for window in tokenizer.windows(line)]
     reading.remarks.append(f"Text is tokenized by {path}, and padded on the {tokenizer.side}.")
     if not lines:
         return []
 
+    heads = _head_size(reading) if continues else None
+
     def read(rows: Array) -> dict[str, Array]:
         arrays = tokenizer.encode([lines[row] for row in rows])
         return {
-            spec.name: arrays[role] if (role := roles[spec.name]) in arrays else _empty(spec, rows)
+            spec.name: arrays[role]
+            if (role := roles[spec.name]) in arrays
+            else _empty(spec, len(rows), heads)
             for spec in inputs
         }
 
     labels: Array | None = np.array([line.label for line in lines if line.label is not None])
-    if any(line.label is None for line in lines):
+    if continues:
+        labels = None
+    elif any(line.label is None for line in lines):
         labels = labels_in_order(root, count, reading)
         labels = None if labels is None else labels[list(kept)]
     shapes = {name: array.shape[1:] for name, array in read(np.arange(1)).items()}
@@ -145,7 +156,23 @@ def _role(spec: InputSpec, sole: bool) -> str:
     return role
 
 
-def _empty(spec: InputSpec, rows: Array) -> Array:
-    """A decoder's cache, before its first token."""
+def _head_size(reading: Reading) -> int | None:
+    genai, usual = (read_settings(reading.companions.find(x)) for x in (GENAI_CONFIG, CONFIG))
+    with suppress(KeyError, TypeError):
+        return int(genai["model"]["decoder"]["head_size"])
+    with suppress(KeyError, TypeError, ZeroDivisionError):
+        return int(usual.get("head_dim") or usual["hidden_size"] // usual["num_attention_heads"])
+    return None
+
+
+def _empty(spec: InputSpec, rows: int, head_size: int | None) -> Array:
+    """A decoder's cache before its first token, as [batch, heads, 0, head size] or the like."""
     dims = [dim if isinstance(dim, int) else 0 for dim in (spec.shape or ())[1:]]
-    return np.zeros((len(rows), *dims), spec.dtype)
+    if len(dims) == 3 and dims[0] and not any(dims[1:]):
+        if head_size is None:
+            raise DataError(
+                f"The model leaves the size of a head open in {spec.name!r}. Put its "
+                f"{GENAI_CONFIG} or {CONFIG} beside it."
+            )
+        dims[-1] = head_size
+    return np.zeros((rows, *dims), spec.dtype)

@@ -3,7 +3,7 @@
 import json
 import unicodedata
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -29,6 +29,8 @@ class Line:
     place: str
     text: str | tuple[str, str]
     label: int | None = None
+    # Where the text is one window of a longer one: its ids.
+    ids: Array | None = None
 
 
 def tokenizer_path(root: Path, settings: Data, companions: Companions) -> Path:
@@ -40,7 +42,7 @@ def tokenizer_path(root: Path, settings: Data, companions: Companions) -> Path:
 class Tokenizer:
     """Settings are changed in the JSON, which versions 0 and 1 of the library have in common."""
 
-    def __init__(self, path: Path, settings: Data, fixed: int | None) -> None:
+    def __init__(self, path: Path, settings: Data, fixed: int | None, truncates: bool) -> None:
         wanted = settings.text.max_length
         if fixed and wanted and wanted > fixed:
             raise DataError(
@@ -58,7 +60,9 @@ class Tokenizer:
             truncation = _TRUNCATION | usual | (saved.get("truncation") or {})
             self._length = truncation["max_length"] = wanted or fixed or truncation["max_length"]
             loaded = library.from_str(
-                json.dumps(saved | {"padding": None, "truncation": truncation})
+                json.dumps(
+                    saved | {"padding": None, "truncation": truncation if truncates else None}
+                )
             )
             self._compiled = hasattr(loaded, "compile")
             self._tokenizer = loaded.compile() if self._compiled else loaded
@@ -75,32 +79,44 @@ class Tokenizer:
         self._pad = next((pad for pad in pads if pad is not None), 0)
         self._fixed = fixed
 
+    def windows(self, line: Line) -> list[Line]:
+        """A decoder's text, whole, in runs of about equal length."""
+        ids = np.array(self._tokenized(line).ids, np.int32)
+        parts = np.array_split(ids, max(-(-len(ids) // self._length), 1))
+        return [replace(line, text="", ids=part) for part in parts]
+
     def encode(self, lines: Sequence[Line]) -> dict[str, Array]:
         encoded = [self._encode(line) for line in lines]
-        shape = (len(lines), self._fixed or max(len(each.ids) for each in encoded))
+        shape = (len(lines), self._fixed or max(len(ids) for ids, _ in encoded))
         ids = np.full(shape, self._pad, np.int64)
         mask, types = np.zeros(shape, np.int64), np.zeros(shape, np.int64)
-        for row, each in enumerate(encoded):
-            used = slice(-len(each.ids), None) if self.side == "left" else slice(len(each.ids))
-            ids[row, used], types[row, used], mask[row, used] = each.ids, each.type_ids, 1
+        for row, (own, kinds) in enumerate(encoded):
+            used = slice(-len(own), None) if self.side == "left" else slice(len(own))
+            ids[row, used], types[row, used], mask[row, used] = own, kinds, 1
         positions = np.maximum(mask.cumsum(axis=1) - 1, 0)
         return {"ids": ids, "mask": mask, "types": types, "positions": positions}
 
-    def _encode(self, line: Line) -> Any:
+    def _tokenized(self, line: Line) -> Any:
         # macOS stores an accent apart from its letter, which most vocabularies do not.
         given = (line.text,) if isinstance(line.text, str) else line.text
         composed = tuple(unicodedata.normalize("NFC", text) for text in given)
         texts = (composed,) if self._compiled and len(composed) > 1 else composed
         try:
-            encoding = self._tokenizer.encode(*texts)
+            return self._tokenizer.encode(*texts)
         except Exception as error:
             raise DataError(f"{line.place}: the tokenizer fails ({error}). Check it.") from error
-        if not 0 < len(encoding.ids) <= self._length:
+
+    def _encode(self, line: Line) -> tuple[Any, Any]:
+        """Its ids and its token types."""
+        found = self._tokenized(line) if line.ids is None else None
+        ids, kinds = (line.ids, 0) if found is None else (found.ids, found.type_ids)
+        assert ids is not None
+        if not 0 < len(ids) <= self._length:
             raise DataError(
-                f"{line.place} gives {len(encoding.ids)} tokens, not 1 to {self._length}. "
+                f"{line.place} gives {len(ids)} tokens, not 1 to {self._length}. "
                 "Remove the line, or raise data.text.max_length."
             )
-        return encoding
+        return ids, kinds
 
 
 def _library() -> Any:

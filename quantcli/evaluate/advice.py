@@ -108,6 +108,11 @@ def cautions(
     """Reasons to trust the figures less than they look, and losses that no gate has accepted."""
     drift, task = measured.drift, measured.task
     assert drift is not None
+    if task and task.kl is not None and config.bits.activations == 4 and command == "calibrate":
+        yield (
+            "--bits 4 quantizes the activations too, which few language models survive. "
+            "For 4-bit weights alone, add --weight-only."
+        )
     if not _lost(task, surely=True) and config.gates.min_agreement is None:
         for loss in _lost(task, surely=False):
             yield f"The model has changed noticeably: {loss}. {_remedy(command, config)}"

@@ -71,7 +71,7 @@ def _climb(
 ) -> tuple[Methods, dict[str, float]]:
     """Add the methods one by one, each with the least that it has to gain. One that loses may pay
     off with the later ones, so it is dropped only if the whole is better without it."""
-    gains, chosen, suspects = {}, base, []
+    gains, chosen, suspects = {}, base, list[str]()
     for name, least in candidates.items():
         if not suits(name, chosen):
             continue
