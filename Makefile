@@ -2,12 +2,13 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PEERS := .venv/peers
+COMPILERS := .venv/compilers
 
 # `make bench MODELS=folder`, where each model is NAME/{model.onnx,calib/,eval/}.
 MODELS ?= sample_models
 BENCH_FLAGS ?=
 
-.PHONY: demo test lint bench bench-scaling
+.PHONY: demo test lint bench bench-scaling check-targets
 
 demo: .venv/installed
 	$(BIN)/quantcli calibrate sample_models/lenet/model.onnx --data sample_models/lenet/calib.npz \
@@ -30,6 +31,9 @@ bench: .venv/installed $(PEERS)/installed
 bench-scaling: .venv/installed
 	$(BIN)/python -m benchmarks.scaling $(BENCH_FLAGS)
 
+check-targets: .venv/installed $(COMPILERS)/installed
+	$(COMPILERS)/bin/python -m benchmarks.compilers $(BIN)/quantcli
+
 .venv/installed: pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "quantcli needs Python 3.11 or newer: make PYTHON=python3.11")'
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
@@ -41,4 +45,9 @@ $(PEERS)/installed: .venv/installed
 	test -x $(PEERS)/bin/pip || $(PYTHON) -m venv $(PEERS)
 	$(PEERS)/bin/pip install --quiet --disable-pip-version-check nncf onnx sympy \
 		"$$($(BIN)/pip freeze | grep '^onnxruntime==')"
+	@touch $@
+
+$(COMPILERS)/installed: requirements/compilers.txt
+	test -x $(COMPILERS)/bin/pip || $(PYTHON) -m venv $(COMPILERS)
+	$(COMPILERS)/bin/pip install --quiet --disable-pip-version-check -r $<
 	@touch $@

@@ -130,7 +130,8 @@ def head(folder: Path) -> None:
     print(f"Tied head of {rows:,} rows. Time ratios for {counts} tokens:")
     for width in (64, 192, 768):
         source = write_model(folder, rows, width, tied=True)
-        reference, candidate = session(source), session(convert(source)[0])
+        (config := folder / "integer.yaml").write_text("decode_at_load: false")
+        reference, candidate = session(source), session(convert(source, "-c", str(config))[0])
         ratios = [time_ratio(reference, candidate, random_ids(rows, n, 1)) for n in counts]
         print(f"  width {width}: " + " ".join(f"{ratio:.2f}" for ratio in ratios))
 

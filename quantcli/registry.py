@@ -10,6 +10,8 @@ TARGETS = {
     "ort-cpu": "targets.onnxruntime:ANY_CPU",
     "ort-vnni": "targets.onnxruntime:VNNI",
     "symmetric": "targets.symmetric:SYMMETRIC",
+    "qnn": "targets.qnn:QNN",
+    "tensorrt": "targets.tensorrt:TENSORRT",
 }
 # In the order in which they are tried; each builds on those before it.
 METHODS = {

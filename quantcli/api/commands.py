@@ -214,11 +214,14 @@ def inspect(model: PathLike, **settings: Any) -> Result:
     with open_job(
         "inspect", graph_in(Path(model)), None, resolve(None, "inspect", **settings)
     ) as job:
-        kernels, warnings = None, []
+        kernels, placement, warnings = None, None, []
         try:
-            with open_candidate(job.source.model, None, job.runtime) as loaded:
-                kernels = loaded.finish()
+            with open_candidate(job.source.model, None, job.device) as loaded:
+                kernels, placement = loaded.finish(), loaded.placement
         except ModelError as error:
             warnings.append(str(error))
-        measured, found = Measurements(kernels=kernels), describe(job.source.model)
+        measured, found = (
+            Measurements(kernels=kernels, placement=placement),
+            describe(job.source.model),
+        )
         return Result(conclude(job, None, measured, warnings=warnings, inspection=found))

@@ -11,6 +11,7 @@ from quantcli.evaluate.baseline import Baseline, changes, mismatches, regression
 from quantcli.evaluate.gates import judge, judge_drift
 from quantcli.evaluate.job import VERSIONS, Job
 from quantcli.evaluate.record import SCHEMA_VERSION, KernelRecord, Measurements, Verdict
+from quantcli.graph.edit import opset
 from quantcli.quantize.record import CalibrationRecord
 
 _NOT_MEASURED = (
@@ -42,6 +43,7 @@ def conclude(
         "reference": ModelFile(
             path=str(job.source.path),
             bytes=job.source.stored_bytes,
+            opset=opset(job.source.model),
             digest=job.source.digest() if measured.size_ratio is not None else None,
         ),
         **dict(measured),
@@ -67,8 +69,8 @@ def conclude(
         failed = not all(x.passed for x in judge_drift(job.config.gates, measured))
         if failed and calibration.tune and calibration.tune.met:
             warnings = [*warnings, _ONLY_WHILE_TUNING]
-    if measured.drift and measured.kernels is None:
-        warnings = [*warnings, f"The kernels in use under {job.runtime.provider} are unknown."]
+    if measured.drift and measured.kernels is None and not measured.placement:
+        warnings = [*warnings, f"The kernels in use under {job.device.provider} are unknown."]
     return Report(
         passed=all(gate.passed for gate in gates),
         candidate=candidate,

@@ -15,6 +15,7 @@ from quantcli.evaluate.record import (
     Measurements,
     Verdict,
 )
+from quantcli.graph.edit import opset
 from quantcli.graph.save import staged
 from quantcli.runtime.samples import Batch
 from quantcli.system.errors import ModelError, QuantcliError
@@ -35,7 +36,13 @@ def deliver(job: Job, draft: Draft, *, keep_failed: bool = False, dry_run: bool 
         warnings = [*draft.warnings, *written.warnings, *notes_of(batches)]
         measured, notes = Measurements(), list[str]()
         try:
-            if draft.runnable and batches and draft.measure_drift:
+            if draft.rounded and batches and draft.measure_drift and job.device.is_cpu:
+                ran, _ = try_out(job, model, written.path, batches, origin)
+                measured, notes = measure(job, draft.rounded, None, batches, origin, draft.task)
+                measured = measured.model_copy(
+                    update={"kernels": ran.kernels, "latency": ran.latency}
+                )
+            elif draft.runnable and batches and draft.measure_drift:
                 measured, notes = measure(job, model, written.path, batches, origin, draft.task)
             elif draft.runnable:
                 measured, notes = try_out(job, model, written.path, batches, origin)
@@ -46,7 +53,7 @@ def deliver(job: Job, draft: Draft, *, keep_failed: bool = False, dry_run: bool 
         size_ratio = written.stored_bytes / job.source.stored_bytes
         report = conclude(
             job,
-            ModelFile(path=str(job.output or ""), bytes=written.stored_bytes),
+            ModelFile(path=str(job.output or ""), bytes=written.stored_bytes, opset=opset(model)),
             measured.model_copy(update={"size_ratio": size_ratio}),
             [*draft.verdicts, *_finite(measured.drift)],
             [*warnings, *notes],

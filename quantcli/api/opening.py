@@ -4,9 +4,11 @@ import os
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from dataclasses import replace
 from importlib import import_module
 from pathlib import Path
 
+import onnx_ir as ir
 from threadpoolctl import ThreadpoolController
 
 from quantcli.config.base import Section
@@ -18,12 +20,15 @@ from quantcli.evaluate.job import Job
 from quantcli.evaluate.metric import load_metrics
 from quantcli.graph.load import Source
 from quantcli.graph.save import check_destination
-from quantcli.runtime.session import Runtime, load, provider_named
+from quantcli.graph.symbols import Dim, dimensions
+from quantcli.runtime.providers import CPU, PLUGINS, provider_named
+from quantcli.runtime.session import Runtime, load
 from quantcli.runtime.states import name_states
 from quantcli.system.errors import ConfigError, did_you_mean
 from quantcli.system.files import check_writable
 from quantcli.system.progress import step
 from quantcli.system.user_code import parse_reference
+from quantcli.targets import target_named
 
 PathLike = str | os.PathLike[str]
 # No reader of a data folder opens these, so results may be kept there.
@@ -44,7 +49,13 @@ def open_job(
     `inputs` are the caller's data and config arguments, which `output` must not replace.
     """
     started = time.monotonic()
-    runtime = Runtime(config.threads, provider_named(config.provider))
+    foreign = config.target if target_named(config.target).is_foreign else None
+    provider = provider_named(config.provider, config.provider_library)
+    if provider == CPU and config.provider_options:
+        raise config._origin.error(("provider_options",), "has no effect on the CPU. Remove it.")
+    device = Runtime(config.threads, provider, foreign, tuple(config.provider_options.items()))
+    # A plugin compiles each graph for its device, which suits only a finished model.
+    runtime = Runtime(config.threads, CPU, foreign) if provider in PLUGINS else device
     gates = config.gates
     if not has_data and (unmet := needs_data(gates)):
         raise ConfigError(f"The gate {unmet[0]} needs data. Give --data, or remove the gate.")
@@ -52,7 +63,7 @@ def open_job(
     if baseline is None and "tolerance" in gates.model_fields_set:
         raise ConfigError("gates.tolerance has no effect without a baseline. Add --baseline.")
     with step("Reading the model"):
-        source = load(Path(model))
+        source = _with_shapes(load(Path(model)), config)
     destination = None if output is None else Path(output)
     if destination is not None:
         check_destination(destination, source)
@@ -64,7 +75,7 @@ def open_job(
     name_states(source.model, config.data.states)
     metrics = load_metrics(gates)
     with _blas_limit(command, config):
-        yield Job(command, config, source, destination, runtime, metrics, baseline, started)
+        yield Job(command, config, source, destination, runtime, device, metrics, baseline, started)
 
 
 def _blas_limit(command: str, config: Config) -> AbstractContextManager[object]:
@@ -95,6 +106,30 @@ def _check_output_names(config: Config, source: Source) -> None:
             hint = did_you_mean(name, known) or f" It has {', '.join(known[:10])}."
             message = f"the model has no output {name!r}.{hint}"
             raise config._origin.error(("gates", *keys), message)
+
+
+def _with_shapes(source: Source, config: Config) -> Source:
+    """Fix the inputs that the config names, and whatever shares a symbol with them."""
+    inputs, symbols = (
+        {value.name or "": value for value in source.model.graph.inputs},
+        dict[Dim, Dim](),
+    )
+    for name, sizes in config.shapes.items():
+        if name not in inputs:
+            hint = did_you_mean(name, list(inputs)) or f" It has {', '.join(list(inputs)[:10])}."
+            raise config._origin.error(("shapes", name), f"the model has no such input.{hint}")
+        dims = dimensions(inputs[name])
+        dims = [None] * len(sizes) if dims is None else dims
+        for dim, size in zip(dims, sizes, strict=False):
+            known = symbols.setdefault(dim, size) if isinstance(dim, str) else dim
+            if len(dims) != len(sizes) or known not in (None, size):
+                message = f"does not fit {inputs[name].shape}, or another shape. Change it."
+                raise config._origin.error(("shapes", name), message)
+        inputs[name].shape = ir.Shape(sizes)
+    for value in (*inputs.values(), *source.model.graph.outputs) if symbols else ():
+        if (dims := dimensions(value)) is not None:
+            value.shape = ir.Shape(symbols.get(dim, dim) for dim in dims)
+    return replace(source, has_new_shapes=bool(config.shapes))
 
 
 def _check_states(config: Config, source: Source) -> None:

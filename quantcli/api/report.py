@@ -27,6 +27,7 @@ class ModelFile(Record):
     bytes: int
     digest: str | None = None
     """For the original, a hash of its files."""
+    opset: int | None = None
 
 
 class Report(Record):
@@ -53,6 +54,8 @@ class Report(Record):
     task: TaskRecord | None = None
     drift: DriftRecord | None = None
     kernels: KernelRecord | None = None
+    placement: dict[str, int] | None = None
+    """With another provider than the CPU's, how many nodes each one ran."""
     latency: LatencyRecord | None = None
     calibration: CalibrationRecord | None = None
     embedding: EmbeddingRecord | None = None

@@ -24,9 +24,10 @@ from quantcli.cli.run import run
     type=click.Path(readable=False),
     help="Samples to measure drift on.  [default: an eighth of --data]",
 )
-@click.option(
-    "--bits", type=int, metavar="4|8|16", help="Of weights and activations.  [default: 8]"
-)
+@click.option("--bits", metavar="4|8|16|float", help="Of weights and activations.  [default: 8]")
+@click.option("--activation-bits", type=int, metavar="N", help="Of activations alone.")
+@click.option("--float16", is_flag=True, help="Convert what is not quantized to float16.")
+@options.shape
 @click.option("--weight-only", is_flag=True, help="Leave activations in float.")
 @click.option("--dynamic", is_flag=True, help="Work out activations' scales on every run.")
 @click.option("--threshold", type=float, metavar="X", help="Clip activations to +-X.")
@@ -49,8 +50,17 @@ from quantcli.cli.run import run
 @options.shared
 def calibrate(model: Path, data: str | None, output: Path, tune: bool, **flags: Any) -> None:
     """Quantize weights and activations, and measure what that costs."""
-    if flags.pop("weight_only"):
-        flags["bits"] = {"weights": flags["bits"], "activations": "float"}
+    activations, weight_only = flags.pop("activation_bits"), flags.pop("weight_only")
+    if activations is not None and weight_only:
+        raise click.UsageError(
+            "--weight-only leaves activations in float. Remove --activation-bits."
+        )
+    if activations is not None or weight_only:
+        flags["bits"] = {
+            "weights": flags["bits"],
+            "activations": "float" if weight_only else activations,
+        }
+    flags["float_type"] = "float16" if flags.pop("float16") else None
     flags["activation_scales"] = "dynamic" if flags.pop("dynamic") else None
     run("calibrate", model, data, output, tune={"enabled": tune or None}, **flags)
 
@@ -123,6 +133,7 @@ def _names(_: click.Context, __: click.Parameter, given: tuple[str, ...]) -> lis
     default=None,
     help="Also use onnxruntime's own fused operators.",
 )
+@options.shape
 @click.option("--dry-run", is_flag=True, help="Fuse, check and report, but write no model.")
 @options.keep_failed
 @options.shared

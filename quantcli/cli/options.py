@@ -46,6 +46,25 @@ output = click.option(
     "-o", "--output", type=PATH, metavar="PATH", required=True, help="Where to write the model."
 )
 target = click.option("--target", metavar="NAME", help=f"{', '.join(TARGETS)}.  [default: ort-cpu]")
+
+
+def _pairs(_: click.Context, flag: click.Parameter, given: tuple[str, ...]) -> dict[str, str]:
+    split = [
+        each.rpartition("=") if flag.name == "shapes" else each.partition("=") for each in given
+    ]
+    if not all(name and value for name, _, value in split):
+        raise click.BadParameter(f"Write it as {flag.metavar}.")
+    return {name: value for name, _, value in split}
+
+
+shape = click.option(
+    "--shape",
+    "shapes",
+    metavar="NAME=1x3x320x320",
+    multiple=True,
+    callback=_pairs,
+    help="Fix an input's shape. Repeatable.",
+)
 keep_failed = click.option(
     "--keep-failed", is_flag=True, help="Write the model even if a gate fails."
 )
@@ -70,6 +89,15 @@ running = _stacked(
     ),
     click.option("--threads", type=int, metavar="N", help="Threads to use.  [default: all cores]"),
     click.option("--provider", metavar="NAME", help="onnxruntime's provider.  [default: CPU]"),
+    click.option(
+        "--provider-option",
+        "provider_options",
+        metavar="KEY=VALUE",
+        multiple=True,
+        callback=_pairs,
+        help="An option of the provider. Repeatable.",
+    ),
+    click.option("--provider-library", type=PATH, metavar="FILE", help="A plugin provider's file."),
     verbosity,
 )
 # Every flag here is taken care of by `run`.

@@ -11,7 +11,7 @@ from quantcli.targets import target_named
 
 Faults = Iterator[tuple[Keys, str]]
 
-_RUNNING = {"version", "seed", "threads", "provider"}
+_RUNNING = {"version", "seed", "threads", "provider", "provider_options", "provider_library"}
 _MEASURING = _RUNNING | {"data", "max_samples", "gates", "task"}
 _TABLE_KEYS = {"bits", "threshold", "codec", "block_size"}
 _SELECTING = {"quantize_op_types", "exclude", "operators", "overrides"}
@@ -23,7 +23,7 @@ KEYS_BY_COMMAND = {
     | _SELECTING
     | _TABLE_KEYS
     | {"target", "effort", "decode_at_load"},
-    "fuse": _MEASURING | {"fusion"},
+    "fuse": _MEASURING | {"fusion", "shapes"},
     "compare": _MEASURING,
     "inspect": _RUNNING,
 }
@@ -137,7 +137,12 @@ def _section_faults(config: Config) -> Faults:
 
 
 def _embedding_faults(config: Config) -> Faults:
+    if config.target != Config().target and target_named(config.target).tables != "decoder":
+        yield ("target",), "cannot run the decoders of quant-embedding. Use calibrate."
     not_a_table = f"quant-embedding compresses only {', '.join(TABLES)}. Use calibrate for {{}}."
+    for keys, layer in _layers(config):
+        if layer.bits and layer.bits.weights == "float":
+            yield (*keys, "bits"), "`float` is for calibrate. Use `exclude` to keep a table."
     for index, name in enumerate(config.quantize_op_types or ()):
         if name not in TABLES:
             yield ("quantize_op_types", index), not_a_table.format(name)
@@ -153,6 +158,8 @@ def _embedding_faults(config: Config) -> Faults:
 def _calibration_faults(config: Config) -> Faults:
     if "time_limit" in config.tune.model_fields_set and not config.tune.enabled:
         yield ("tune", "time_limit"), "has no effect without tuning. Add --tune, or remove it."
+    if config.float_type == "float16" and config.tune.enabled:
+        yield ("float_type",), "is applied after any search. Tune first, then use the tuned config."
     if config.fusion.runtime_operators:
         yield (
             ("fusion", "runtime_operators"),
@@ -176,6 +183,34 @@ def _calibration_faults(config: Config) -> Faults:
             only = f"the target {config.target} has only {allowed[0]}. Change one."
             yield (*keys, "activation_dtype"), only
     yield from _activation_faults(config)
+    yield from _target_faults(config)
+
+
+def _target_faults(config: Config) -> Faults:
+    if config.target == Config().target:  # which takes everything, and is slow to import
+        return
+    target, name = target_named(config.target), f"the target {config.target}"
+    if config.activation_scales == "dynamic" and "dynamic" not in target.activations:
+        yield ("activation_scales",), f"{name} has no dynamic scales. Remove it."
+    if target.all_integer and config.float_type == "float16" and config.bits.weights != "float":
+        yield ("float_type",), f"{name} leaves nothing in float. Remove it, or add --bits float."
+    if target.is_foreign and config.gates.max_latency_ratio:
+        yield ("gates", "max_latency_ratio"), f"{name} cannot be timed on this machine. Remove it."
+    for keys, layer in _layers(config):
+        bits = merged(config, layer).bits
+        sides = {"weights": (*target.weight_bits, "float"), "activations": target.activations}
+        for side, allowed in sides.items():
+            if getattr(bits, side) not in allowed and bits.weights != "float":
+                listed = " or ".join(map(str, allowed))
+                yield (*keys, "bits"), f"{name} takes {side} of {listed} only. Change one."
+        if target.block_sizes and bits.weights == 4 and bits.activations != "float":
+            yield (*keys, "bits"), f"{name} takes 4 bits for weights alone. Add --weight-only."
+        if target.block_sizes and layer.block_size not in (None, *target.block_sizes):
+            listed = " or ".join(map(str, target.block_sizes))
+            yield (*keys, "block_size"), f"{name} takes blocks of {listed} only. Change it."
+        for key in ("codec", "decode_at_load") if target.is_foreign else ():
+            if getattr(layer, key) not in (None, getattr(Config(), key)):
+                yield (*keys, key), f"has no effect for {name}. Remove it."
 
 
 def _activation_faults(config: Config) -> Faults:

@@ -13,7 +13,8 @@ RangeObserver = Literal["auto", "abs_max", "min_max", "avg", "percentile", "entr
 class Bits(Section):
     """Widths. A single number sets both."""
 
-    weights: Literal[4, 8, 16] = 8
+    weights: Literal[4, 8, 16, "float"] = 8
+    """`float` quantizes nothing."""
     activations: Literal[4, 8, 16, "float"] = 8
     """`float` quantizes weights only."""
 

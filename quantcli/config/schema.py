@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, Field, PrivateAttr, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, PrivateAttr, model_validator
 
 from quantcli.config.base import Misfit, Section
 from quantcli.config.data import Data
@@ -24,6 +24,10 @@ from quantcli.config.quantization import (
 from quantcli.config.yaml_file import Origin
 
 Operator = Annotated[str, AfterValidator(operator_name)]
+Shape = Annotated[
+    tuple[Annotated[int, Field(ge=0, lt=1 << 31)], ...],
+    BeforeValidator(lambda x: str(x).lower().split("x") if isinstance(x, str | int) else x),
+]
 
 
 class Config(Section):
@@ -45,6 +49,10 @@ class Config(Section):
     mode: Literal["smart", "full"] = "smart"
     effort: Literal["fast", "balanced"] = "balanced"
     target: TargetName = "ort-cpu"
+    shapes: dict[str, Shape] = Field(default_factory=dict)
+    """Fixed shapes for inputs, such as 1x3x320x320."""
+    float_type: Literal["float32", "float16"] = "float32"
+    """The type of what is not quantized."""
     exclude: tuple[str, ...] = ()
     operators: dict[Operator, LayerSettings] = Field(default_factory=dict)
     """Sections by operator type; in a file they stand at the top level."""
@@ -62,6 +70,9 @@ class Config(Section):
     seed: Annotated[int, Field(ge=0)] = 0
     threads: Annotated[int, Field(ge=0, le=1024)] = 0
     provider: str = "CPUExecutionProvider"
+    provider_options: dict[str, Annotated[str, BeforeValidator(str)]] = Field(default_factory=dict)
+    provider_library: Path | None = None
+    """The file of a plugin provider that is not installed as a Python package."""
 
     _origin: Origin = PrivateAttr(default=Origin())
 

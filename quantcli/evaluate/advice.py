@@ -24,6 +24,7 @@ _WHAT_TO_TRY = {
     "compare": "Check that both models take the same preprocessing, or quantize again with "
     "`quantcli calibrate`.",
 }
+_WHEN_HALVED = "A CPU widens float16 as it runs, so time it on the device that it is meant for."
 _WHEN_SLOWER = {
     "calibrate": "If speed matters, add --tune --max-latency 1, or run `fuse` alone.",
     "quant-embedding": "If speed matters more than size, `exclude` a tied table, or use 8 bits.",
@@ -98,7 +99,7 @@ def _calibration_remedy(config: Config) -> str:
 
 def slowness(latency: LatencyRecord, command: str, config: Config) -> Iterator[str]:
     if is_slower(latency) and config.gates.max_latency_ratio is None:
-        remedy = _WHEN_SLOWER[command]
+        remedy = _WHEN_HALVED if config.float_type == "float16" else _WHEN_SLOWER[command]
         yield f"The result takes {latency.ratio:.2f} times as long as the original here. {remedy}"
 
 

@@ -39,6 +39,8 @@ class Job:
     source: Source
     output: Path | None
     runtime: Runtime
+    # Where the result is measured.
+    device: Runtime
     metrics: tuple[Metric, ...]
     baseline: Baseline | None
     started: float
@@ -56,6 +58,8 @@ class Draft:
     # Where the runtime cannot load the original, neither is loaded.
     runnable: bool = True
     task: Task | None = None
+    # What drift is measured on, if the runtime would compute `model` more exactly than it says.
+    rounded: ir.Model | None = None
     verdicts: Sequence[Verdict] = ()
     warnings: Sequence[str] = ()
     alerts: Sequence[str] = ()

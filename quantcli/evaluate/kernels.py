@@ -12,7 +12,7 @@ from onnx_ir.passes.common import InlinePass
 
 from quantcli.evaluate.record import Kernel, KernelRecord, LayerKernel
 from quantcli.graph import maps
-from quantcli.graph.edit import operand
+from quantcli.graph.edit import is_op, operand
 from quantcli.graph.layers import KINDS, Layer, constant_origins, kernel_of, weighted_layers
 
 _LOOKUPS = ("EmbedLayerNormalization", "RotaryEmbedding", "GroupQueryAttention")
@@ -27,13 +27,19 @@ def depends_on_optimizer(model: ir.Model) -> bool:
     return any(n.op_type == "DequantizeLinear" for n in nodes) and "float" in map(kernel_of, nodes)
 
 
-def read_kernels(model: ir.Model, optimized: Path | None) -> KernelRecord:
+def read_kernels(
+    model: ir.Model, optimized: Path | None, target: str | None = None
+) -> KernelRecord:
     """The kernels of `model`. `optimized` may be None unless it `depends_on_optimizer`."""
     if model.functions:
         model = InlinePass()(model.clone()).model
     layers = weighted_layers(model)
     fused: dict[ir.Node, Kernel] = {}
     executed = model
+    for layer in layers if target else ():
+        dequantized = (x and is_op(x.producer(), "DequantizeLinear") for x in layer.node.inputs[:2])
+        if layer.origin.quantized:
+            fused[layer.node] = "integer" if all(dequantized) else "weight_only"
     if optimized is not None:
         executed = maps.deserialize(onnx.ModelProto.FromString(optimized.read_bytes()))
         fused = _match(layers, weighted_layers(executed))
@@ -45,6 +51,7 @@ def read_kernels(model: ir.Model, optimized: Path | None) -> KernelRecord:
         integer_layers=len(integer),
         integer_share=sum(integer) / total if total else None,
         other_weights=others,
+        target=target,
         dynamic=_has_dynamic_scales(executed),
         layers=tuple(
             LayerKernel(name=x.name, op_type=x.op_type, weights=x.weights, kernel=kernel)

@@ -25,7 +25,7 @@ from quantcli.runtime.samples import Batch, Origin
 from quantcli.runtime.seeding import is_random, seeded
 from quantcli.runtime.session import Runtime, Session
 from quantcli.runtime.states import recurrent_inputs, state_pairs
-from quantcli.system.errors import ModelError
+from quantcli.system.errors import ConfigError, ModelError
 from quantcli.system.progress import step, track
 from quantcli.system.scratch import working_folder
 
@@ -42,15 +42,26 @@ class Candidate:
     def __init__(self, model: ir.Model, path: Path | None, runtime: Runtime, scratch: Path) -> None:
         # Other providers may compile nodes, after which the runtime refuses to save its graph.
         saves = runtime.provider in ("CPUExecutionProvider", "CUDAExecutionProvider")
-        needed = kernels.depends_on_optimizer(model)
+        needed = not runtime.foreign and kernels.depends_on_optimizer(model)
+        self._target = runtime.foreign
         self._model, self._knows = model, saves or not needed
         self._optimized = scratch / "optimized.onnx" if saves and needed else None
         with step("Loading the result"):
             self.session = Session(model, runtime, path=path, optimized=self._optimized)
+        self.placement = None if runtime.is_cpu else self.session.placement()
+        if self.placement is not None and not self.placement.get(runtime.provider):
+            raise ConfigError(
+                f"{runtime.provider} runs none of the model's nodes, so the figures would be the "
+                "CPU's. Check its options, the --target, and whether it needs a fixed --shape."
+            )
 
     def finish(self) -> KernelRecord | None:
         del self.session
-        return kernels.read_kernels(self._model, self._optimized) if self._knows else None
+        return (
+            kernels.read_kernels(self._model, self._optimized, self._target)
+            if self._knows
+            else None
+        )
 
 
 @contextmanager
@@ -79,7 +90,9 @@ class Reference:
             ):
                 self.outputs = Recording(self.outputs)
 
-    def latency(self, job: Job, candidate: Session, batch: Batch) -> LatencyRecord:
+    def latency(self, job: Job, candidate: Session, batch: Batch) -> LatencyRecord | None:
+        if job.runtime.foreign or job.device != job.runtime:
+            return None
         if self.session is None:
             pairs = list(zip(self.seconds, candidate.seconds, strict=False))
             return latency_of(pairs[1:] or pairs, candidate, _APART)
@@ -112,7 +125,7 @@ def measure(
         )
 
     reference = Reference(job, batches)
-    with open_candidate(model, path, job.runtime) as candidate:
+    with open_candidate(model, path, job.device) as candidate:
         measured = compare(
             reference.outputs,
             candidate.session,
@@ -125,7 +138,13 @@ def measure(
             states=state_pairs(original),
         )
         latency = reference.latency(job, candidate.session, batches[0])
-        measured = measured.model_copy(update={"latency": latency, "kernels": candidate.finish()})
+        measured = measured.model_copy(
+            update={
+                "latency": latency,
+                "kernels": candidate.finish(),
+                "placement": candidate.placement,
+            }
+        )
     flag = {"eval_data": "--eval-data", "data": "--data"}.get(origin)
     notes = list(weak_data(sketches, flag)) if flag else []
     notes += unused_labels(measured, batches[0])
@@ -140,7 +159,7 @@ def try_out(
     reference = None
     with suppress(ModelError):  # the original may refuse inputs that were made up for the result
         reference = Reference(job, [batches[0]] * 2) if batches else None
-    with open_candidate(model, path, job.runtime) as candidate:
+    with open_candidate(model, path, job.device) as candidate:
         try:
             for batch in [*batches[:1]] * 2:
                 candidate.session.run(batch)
@@ -153,9 +172,9 @@ def try_out(
                 deque(reference.outputs, maxlen=0)
                 latency = reference.latency(job, candidate.session, batches[0])
         warning = f"The result loads, but has not been run ({reason}). Give --data to check it."
-        return Measurements(kernels=candidate.finish(), latency=latency), [
-            warning
-        ] if reason else []
+        return Measurements(
+            kernels=candidate.finish(), latency=latency, placement=candidate.placement
+        ), [warning] if reason else []
 
 
 def check_original(job: Job, batches: Sequence[Batch]) -> None:

@@ -166,6 +166,8 @@ class KernelRecord(Record):
     dynamic: bool
     """Whether any activation's scale is computed at run time."""
     layers: tuple[LayerKernel, ...]
+    target: str | None = None
+    """If set, kernels are those that the graph asks of this target, and none was run here."""
 
 
 class LatencyRecord(Record):
@@ -219,4 +221,5 @@ class Measurements(Record):
     task: TaskRecord | None = None
     drift: DriftRecord | None = None
     kernels: KernelRecord | None = None
+    placement: dict[str, int] | None = None
     latency: LatencyRecord | None = None

@@ -41,6 +41,8 @@ class Source:
     """What onnx's checker has against the model."""
     data_locations: tuple[str, ...] = ()
     """The data files as the model names them."""
+    has_new_shapes: bool = False
+    """Whether the user has fixed the shapes of inputs."""
 
     def digest(self) -> str:
         """A short hash of the files, to tell one model from another."""

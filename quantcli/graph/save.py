@@ -16,6 +16,7 @@ import onnx_ir as ir
 
 from quantcli.graph import maps, storage, wire
 from quantcli.graph.load import Source, checker_objection
+from quantcli.graph.shapes import conflict, dimensions, infer_shapes
 from quantcli.system import files
 from quantcli.system.errors import QuantcliError
 from quantcli.system.files import file_hash
@@ -91,6 +92,8 @@ def staged(model: ir.Model, destination: Path, source: Source) -> Iterator[Stage
     check_destination(destination, source)
     storage.spill(model)
     model = model.clone()
+    if source.has_new_shapes:
+        infer_shapes(model, outputs=True)
     _drop_inferable_types(model)
     warnings = (*_check(model, source), *_redeclared(model, source))
     with ExitStack() as cleanup:
@@ -129,7 +132,7 @@ def _check(model: ir.Model, source: Source) -> tuple[str, ...]:
 
 def _redeclared(model: ir.Model, source: Source) -> Iterator[str]:
     for old, new in zip(source.model.graph.outputs, model.graph.outputs, strict=False):
-        if old.shape is not None and new.shape is not None and str(old.shape) != str(new.shape):
+        if conflict(dimensions(old), dimensions(new)):
             yield (
                 f"{source.path.name} declares its output {old.name!r} as {old.shape}, which is "
                 f"not what it gives. The result declares {new.shape}."

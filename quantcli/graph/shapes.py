@@ -18,7 +18,7 @@ from quantcli.graph import symbols
 from quantcli.graph.edit import is_constant, subgraphs
 from quantcli.graph.symbols import Dim, dimensions, rank
 
-__all__ = ["Kind", "dimensions", "infer_node", "infer_shapes", "rank"]
+__all__ = ["Kind", "conflict", "dimensions", "infer_node", "infer_shapes", "rank"]
 
 _SIZED_BY_SYMBOLS = {
     "Reshape": symbols.reshaped,
@@ -49,17 +49,21 @@ class Kind(NamedTuple):
     """The serialized type of a sequence or an optional."""
 
 
-def infer_shapes(model: ir.Model) -> None:
+def infer_shapes(model: ir.Model, outputs: bool = False) -> None:
     """Work out every inner value's type and shape from the inputs, in place.
 
     Shapes that the file declared are replaced, since they are often left over from another input
     size. Those of custom operators stay, since nothing can infer them. So do those of graph
-    outputs, unless they are wrong.
+    outputs, unless they are wrong, or `outputs` asks for those that are known in full.
     """
-    _Inference(model).visit(model.graph)
+    (inference := _Inference(model)).visit(model.graph)
+    for value in model.graph.outputs if outputs else ():
+        dims = inference.kinds.get(value, Kind()).dims
+        if dims is not None and all(isinstance(dim, int) for dim in dims):
+            value.shape = ir.Shape(dims)
 
 
-def _conflict(declared: Sequence[Dim] | None, found: Sequence[Dim] | None) -> bool:
+def conflict(declared: Sequence[Dim] | None, found: Sequence[Dim] | None) -> bool:
     if declared is None or found is None:
         return False
     pairs = zip(declared, found, strict=False)
@@ -249,7 +253,7 @@ class _Inference:
         if not declared:
             value.type = ir.TensorType(ir.DataType(kind.element))
             value.shape = None if dims is None else _shape(dims)
-        elif _conflict(dimensions(value), dims):
+        elif conflict(dimensions(value), dims):
             value.shape = ir.Shape(None if _OWN_SYMBOL in str(dim) else dim for dim in dims or ())
 
     def _completed(self, node: ir.Node, dims: Sequence[Dim] | None) -> tuple[Dim, ...] | None:

@@ -116,6 +116,19 @@ class Histogram(Statistic):
         return float(counts @ values**2), float(counts @ noise), share
 
 
+@dataclass
+class Limits(Statistic):
+    """The least and the most of the finite values."""
+
+    low: float = math.inf
+    high: float = -math.inf
+
+    def add(self, x: Array) -> None:
+        finite = np.isfinite(x)
+        self.low = float(x.min(initial=self.low, where=finite))
+        self.high = float(x.max(initial=self.high, where=finite))
+
+
 def _divisor(size: int) -> int:
     return next(n for n in range(_COLUMN, 0, -1) if size % n == 0)
 

@@ -68,6 +68,8 @@ class Costs:
 
     def of_passes(self, quantizer: Quantizer, count: int) -> float:
         """Of so many Mul or Add nodes on this tensor."""
+        if count and self._plan.target.all_integer:
+            return math.inf
         return count * self._node(self._values(quantizer), _PASS)
 
     def of_bypass(self, planned: LayerPlan, channels: int) -> float:

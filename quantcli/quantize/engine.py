@@ -35,7 +35,9 @@ class Engine:
         check_patterns(
             config, [*(n.name or "" for n in model.graph.all_nodes()), *table_names(model)]
         )
-        self._tables, self._not_tables = find_tables(model)
+        self._tables, self._not_tables = (
+            find_tables(model) if floats.target.tables == "decoder" else ([], [])
+        )
         rare = task is not None and task.has_rare_peaks
         self.settings = replace(resolve_settings(config, model, self._tables), has_rare_peaks=rare)
         self.settings = self.settings.computing_in_float(floats.limits)

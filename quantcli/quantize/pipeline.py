@@ -3,10 +3,12 @@
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 
+from quantcli.config.matching import matches
 from quantcli.config.schema import Config
 from quantcli.data.fingerprint import fingerprint_batches
 from quantcli.evaluate.job import VERSIONS, Draft, Job
 from quantcli.evaluate.tasks.task import Task
+from quantcli.quantize.emit.halves import Halves
 from quantcli.quantize.engine import Engine
 from quantcli.quantize.plan import refusals
 from quantcli.quantize.plan.plan import Plan
@@ -17,6 +19,7 @@ from quantcli.quantize.search.levels import Levels, pinned, raised
 from quantcli.quantize.search.methods import choose_methods, requested
 from quantcli.quantize.search.tune import tune
 from quantcli.quantize.search.validation import Validation
+from quantcli.quantize.settings import UNQUANTIZED
 from quantcli.quantize.statistics.cache import Cache
 from quantcli.quantize.statistics.collect import Observing
 from quantcli.quantize.summary import left_in_float, summarise
@@ -36,13 +39,14 @@ def quantize(job: Job, samples: Samples) -> tuple[Draft, Config]:
     # Prepare, fuse, lower and check. Then resolve the settings, and refuse what they cannot give.
     floats = FloatModel(job, samples.fitting or batches)
     task = floats.task(job) if samples.evaluation else None
-    engine = Engine(
-        floats, config, Observing(samples.fitting, job.runtime, config.seed, cache), task
-    )
+    observing = Observing(samples.fitting, job.runtime, config.seed, cache)
+    engine = Engine(floats, config, observing, task)
     refusals.check_draft(job, engine.draft, engine.tables(engine.draft), bool(samples.fitting))
 
     # Search. Each trial runs the three stages below, and the evaluation samples play no part.
-    validation = _validation(job, task, samples)
+    validation = _validation(
+        job, task if engine.draft.layers or config.tune.enabled else None, samples
+    )
     methods, gains = choose_methods(engine, config, validation)
     levels: Levels = {}
     tuned = None
@@ -51,8 +55,16 @@ def quantize(job: Job, samples: Samples) -> tuple[Draft, Config]:
 
     plan = engine.plan(raised(engine.settings, levels), methods)  # which collects the statistics
     solution, tables = engine.solve(plan, methods), engine.tables(plan)
-    refusals.check_not_empty(plan, tables, job.source)
+    refusals.check_not_empty(job, plan, tables)
     model = engine.emit(solution)  # which ends with the target's final passes
+
+    rounded, left = None, tuple(x for x in left_in_float(solution) if x.reason != UNQUANTIZED)
+    if config.float_type == "float16":
+        nodes = engine.settings.nodes
+        excluded = {name for name in nodes if any(matches(x, name) for x in config.exclude)}
+        halves = Halves(model, observing, excluded)
+        model, rounded = halves.model, halves.rounded
+        left = (*halves.kept, *(left if plan.layers else ()))
 
     layers, activations = summarise(solution)
     record = CalibrationRecord(
@@ -61,7 +73,7 @@ def quantize(job: Job, samples: Samples) -> tuple[Draft, Config]:
         cache=cache.record() if cache else None,
         layers=layers,
         activations=activations,
-        left_in_float=left_in_float(solution),
+        left_in_float=left,
         methods=tuple(x if x.name in methods or not x.kept else _given_up(x) for x in gains),
         tune=tuned,
     )
@@ -71,6 +83,7 @@ def quantize(job: Job, samples: Samples) -> tuple[Draft, Config]:
         batches,
         samples.evaluation.origin,
         task=task,
+        rounded=rounded,
         measure_drift=bool(samples.evaluation),
         verdicts=list(floats.verdicts()),
         warnings=[*samples.notes, *floats.warnings(), *_cautions(job, plan, record)],
@@ -106,7 +119,7 @@ def _validation(job: Job, task: Task | None, samples: Samples) -> Validation | N
 
 
 def _cautions(job: Job, plan: Plan, record: CalibrationRecord) -> Iterator[str]:
-    if plan.target.pair_bound is None and saturates(job.runtime):
+    if not plan.target.is_foreign and plan.target.pair_bound is None and saturates(job.runtime):
         yield (
             f"This processor overflows on the weights of the target {job.config.target}, so the "
             "model drifts more here than it will there. Calibrate on a processor with VNNI."

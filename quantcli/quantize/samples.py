@@ -58,7 +58,7 @@ def open_samples(
         evaluation = replace(evaluation, origin="held_out")
     else:
         notes += _seen(Sketches(track(evaluation, "Reading the evaluation data")), sketches)
-    if config.effort == "balanced":
+    if config.effort == "balanced" and (config.bits.weights != "float" or config.overrides):
         share = min(_VALIDATION_SHARE, _MOST_VALIDATION_SAMPLES / fitting.samples)
         fitting, validation = split(fitting, share, config.seed)
     evaluation = evaluation or replace(fitting, origin="calibration")

@@ -13,6 +13,8 @@ from quantcli.quantize.embedding.table import Table
 from quantcli.targets import target_named
 from quantcli.targets.target import Target
 
+UNQUANTIZED = "its bits are set to float"
+
 
 @dataclass(frozen=True)
 class NodeSettings:
@@ -51,8 +53,10 @@ class NodeSettings:
             reason = f"{types[0]} is not in quantize_op_types"
             if types[1:]:
                 reason = f"quantize_op_types has neither {types[0]} nor {types[-1]}"
+        if own.bits.weights == "float":
+            reason = reason or UNQUANTIZED
         return cls(
-            weight_bits=own.bits.weights,
+            weight_bits=8 if own.bits.weights == "float" else own.bits.weights,
             activation_bits=None if own.bits.activations == "float" else own.bits.activations,
             dynamic=own.activation_scales == "dynamic",
             activation_dtype=own.activation_dtype or target_named(own.target).activation_dtypes[0],
@@ -62,7 +66,7 @@ class NodeSettings:
             block_size=own.block_size,
             codec=own.codec,
             at_load=own.decode_at_load,
-            full=own.mode == "full",
+            full=own.mode == "full" or target_named(own.target).all_integer,
             named=named,
             thorough=own.effort != "fast",
             seed=own.seed,

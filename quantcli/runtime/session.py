@@ -2,6 +2,7 @@
 
 import os
 import time
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,8 +14,9 @@ import onnxruntime as ort
 from quantcli.graph import storage
 from quantcli.graph.load import Source, damaged, read
 from quantcli.numerics.arrays import Array
+from quantcli.runtime.providers import CPU, PLUGINS
 from quantcli.runtime.samples import Batch, InputSpec
-from quantcli.system.errors import ConfigError, DataError, ModelError, QuantcliError
+from quantcli.system.errors import DataError, ModelError, QuantcliError
 from quantcli.system.threads import cores
 
 _FATAL_ONLY = 4
@@ -30,25 +32,19 @@ class Runtime:
     """Where models run. Zero threads means one for each core."""
 
     threads: int = 0
-    provider: str = "CPUExecutionProvider"
+    provider: str = CPU
+    # The target that models are meant for, if this machine's integer kernels are not its own.
+    foreign: str | None = None
+    options: tuple[tuple[str, str], ...] = ()
+
+    @property
+    def is_cpu(self) -> bool:
+        return self.provider == CPU
 
     @property
     def cores(self) -> int:
         """How many threads quantcli's own work may use."""
         return self.threads or cores()
-
-
-def provider_named(name: str) -> str:
-    """The runtime's name for `name`; on its own it would fall back to the CPU."""
-    # Azure's provider calls remote endpoints and runs no operator itself.
-    usable = [p for p in ort.get_available_providers() if p != "AzureExecutionProvider"]
-    for provider in usable:
-        if name.lower() in (provider.lower(), provider.lower().removesuffix("executionprovider")):
-            return str(provider)
-    raise ConfigError(
-        f"The provider {name!r} is not in this onnxruntime, which has {', '.join(usable)}. "
-        "Choose one of those, or install the build of onnxruntime that has it."
-    )
 
 
 def _options(runtime: Runtime, optimize: bool, entries: Mapping[str, str]) -> ort.SessionOptions:
@@ -83,6 +79,10 @@ class Session:
         as_written: bool = False,
         quantizes: bool = True,
     ) -> None:
+        as_written, quantizes = (
+            as_written or (bool(runtime.foreign) and runtime.is_cpu),
+            quantizes and not runtime.foreign,
+        )
         content = path or storage.to_proto(model).SerializeToString()
         self._tensors = [tensor for _, tensor in storage.initializers(model)]  # keeps their files
         sizes = [tensor.nbytes for tensor in self._tensors]
@@ -97,13 +97,17 @@ class Session:
         # it. Without one it keeps references to external data, which suits a huge table.
         if optimized and max(sizes, default=0) < _HUGE_TENSOR_BYTES:
             entries["optimized_model_external_initializers_file_name"] = f"{optimized.name}.data"
-        options = _options(runtime, optimize, entries)
+        entries["record_ep_graph_assignment_info"] = str(int(not runtime.is_cpu))
+        options, is_plugin = _options(runtime, optimize, entries), runtime.provider in PLUGINS
         options.optimized_model_filepath = str(optimized or "")
         try:
+            if is_plugin:
+                devices = [x for x in ort.get_ep_devices() if x.ep_name == runtime.provider]
+                options.add_provider_for_devices(devices, dict(runtime.options))
             self._session = ort.InferenceSession(
                 content,
                 options,
-                providers=[runtime.provider],
+                providers=None if is_plugin else [(runtime.provider, dict(runtime.options))],
                 enable_fallback=0,
                 disabled_optimizers=[] if quantizes else ["WeightBiasQuantization"],
             )
@@ -116,6 +120,13 @@ class Session:
             )
         self.threads, self.seconds = runtime.cores, list[float]()  # of its first runs, and the last
         self.output_names: list[str] = [output.name for output in self._session.get_outputs()]
+
+    def placement(self) -> dict[str, int]:
+        """How many nodes each provider runs. It is not recorded for the CPU's alone."""
+        counts = Counter[str]()
+        for part in self._session.get_provider_graph_assignment_info():
+            counts[part.ep_name] += len(part.get_nodes())
+        return dict(counts)
 
     def run(self, batch: Batch, outputs: Sequence[str] | None = None) -> dict[str, Array]:
         names = list(self.output_names if outputs is None else outputs)

@@ -5,6 +5,7 @@ kept, and large ones wait in scratch files.
 """
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -15,8 +16,9 @@ from quantcli.graph import storage
 from quantcli.graph.edit import is_constant, is_op, subgraphs
 from quantcli.runtime.samples import Batch
 from quantcli.runtime.session import Runtime, Session
+from quantcli.system.threads import mapped
 
-_IN_MEMORY_BYTES = 48 << 20
+_IN_MEMORY_BYTES, _MOST_WORKERS = 48 << 20, 4
 
 
 class _Column:
@@ -44,7 +46,10 @@ class Stepper:
     def __init__(
         self, model: ir.Model, batches: Mapping[int, Batch], runtime: Runtime, as_written: bool
     ) -> None:
-        self._model, self._runtime, self._as_written = model, runtime, as_written
+        # So few nodes keep one thread busy and no more, so the batches run side by side.
+        self._workers = min(runtime.cores, _MOST_WORKERS)
+        self._runtime = replace(runtime, threads=runtime.cores // self._workers)
+        self._model, self._as_written = model, as_written
         self._columns: dict[str, _Column] = {}
         self._values: dict[str, ir.Value] = {}
         self._done: set[ir.Node] = set()
@@ -106,10 +111,14 @@ class Stepper:
         session = self._session(
             nodes, sources, outputs, {k: x[self.active[0]] for k, x in fed.items()}
         )
-        for index in self.active:
+        columns = {value.name or "": self._keep(value) for value in outputs}
+
+        def run(index: int) -> None:
             results = session.run(Batch({k: x[index] for k, x in fed.items()}, 1, "the data"))
-            for value in outputs:
-                self._keep(value)[index] = results[value.name or ""]
+            for name, column in columns.items():
+                column[index] = results[name]
+
+        list(mapped(run, self.active, self._workers))
         for name, value in list(self._values.items()):
             if value not in wanted and not self._is_needed(value):
                 del self._values[name], self._columns[name]

@@ -13,7 +13,7 @@ SYMMETRIC = Target(
     activation_dtypes=("int8", "auto"),
     symmetric=True,
     pair_bound=onnxruntime.ANY_CPU.pair_bound,
-    wide_weights=False,
+    raises_to_wide=False,
     mixes_float=False,
     final_passes=(onnxruntime.add_barriers,),
 )

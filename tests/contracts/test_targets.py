@@ -9,6 +9,8 @@ from quantcli.registry import TARGETS
 from quantcli.targets import target_named
 from tests.quantize.runs import calibrated, mixed_net
 
+SHAPES = {"x": "16x4x8x8"}
+
 
 @pytest.fixture(scope="module", params=TARGETS)
 def name(request):
@@ -17,7 +19,7 @@ def name(request):
 
 @pytest.fixture(scope="module")
 def run(name, tmp_path_factory):
-    return calibrated(mixed_net(), tmp_path_factory.mktemp("target"), target=name)
+    return calibrated(mixed_net(), tmp_path_factory.mktemp("target"), target=name, shapes=SHAPES)
 
 
 def test_its_table_names_operators_that_exist(name):
@@ -29,7 +31,8 @@ def test_its_table_names_operators_that_exist(name):
 def test_its_model_is_right_as_written_and_repeatable(name, run, tmp_path):
     assert run.written_sqnr_db > 26
     assert (
-        calibrated(run.source, tmp_path, target=name).output.read_bytes() == run.output.read_bytes()
+        calibrated(run.source, tmp_path, target=name, shapes=SHAPES).output.read_bytes()
+        == run.output.read_bytes()
     )
 
 
@@ -43,7 +46,9 @@ def test_its_model_has_the_number_formats_that_it_declares(name, run):
 
 def test_an_excluded_layer_keeps_its_weight_and_is_reported(name, run, tmp_path):
     layer = run.report.calibration.layers[1].name
-    spared = calibrated(run.source, tmp_path, target=name, exclude=[layer], effort="fast")
+    spared = calibrated(
+        run.source, tmp_path, target=name, exclude=[layer], effort="fast", shapes=SHAPES
+    )
     (node,) = (node for node in onnx.load(spared.output).graph.node if node.name == layer)
     assert spared.constants[node.input[1]].dtype == np.float32
     assert "excluded" in spared.reasons[layer]

@@ -65,6 +65,14 @@ class StoredProduct(Stored):
         return (max(len(self.shape) - 1 - (self.operand != transposed), 0),)
 
 
+class Lookup(Stored):
+    """A table, with a scale for each row."""
+
+    def _summed(self) -> tuple[int, ...]:
+        along = attribute(self.node, "axis", 0) % len(self.shape)
+        return tuple(axis for axis in range(len(self.shape)) if axis != along)
+
+
 class Einsum(Stored):
     def _summed(self) -> tuple[int, ...]:
         equation = attribute(self.node, "equation").replace(" ", "")

@@ -69,14 +69,14 @@ def row_levels(write: Writer, stored: Stored, ids: ir.Value | None) -> tuple[ir.
     codes = stored.codes if ids is None else write.op("Gather", stored.codes, ids)
     if stored.levels is None:
         return codes, ir.DataType.INT8
-    if stored.coding.bits == 4:
-        four, layout = np.array(4, np.uint8), stored.coding.layout
-        raised = write.op("BitShift", codes, four, direction="LEFT")
-        halves = [write.op("BitShift", x, four, direction="RIGHT") for x in (raised, codes)]
-        codes = write.op("Concat", *halves, axis=-1)
-        codes = _reshape(write, codes, ids, (math.prod(layout),), layout)
-    codes = write.op("Cast", codes, to=int(ir.DataType.INT32))
-    return _look_up(write, stored.levels, codes), tensor_of(stored.levels).dtype
+    codes, levels = write.op("Cast", codes, to=int(ir.DataType.INT32)), tensor_of(stored.levels)
+    if stored.coding.bits == 8:
+        return _look_up(write, stored.levels, codes), levels.dtype
+    # Each half of a byte has a list of its own, since several runtimes have no sound BitShift.
+    lists = (np.resize(levels.numpy(), 16)[half] for half in np.divmod(np.arange(256), 16)[::-1])
+    halves = [_look_up(write, write.editor.constant(x, "levels"), codes) for x in lists]
+    values, layout = write.op("Concat", *halves, axis=-1), stored.coding.layout
+    return _reshape(write, values, ids, (math.prod(layout),), layout), levels.dtype
 
 
 def trimmed(write: Writer, stored: Stored, values: ir.Value, ids: ir.Value | None) -> ir.Value:

@@ -111,6 +111,9 @@ class Layers:
             return self._decoded(
                 node, self._codes(node, planned, solved), scale, layer.tensor.dtype
             )
+        if isinstance(layer, Stored):
+            attributes = {"axis": int(np.argmax(layer.scale_shape or 0))}
+            scale, zero_point = (x.squeeze() for x in (scale, zero_point))
         if scheme.block_size is not None:
             scale, zero_point = qparams.scale[0], qparams.zero_point[0]
             attributes = {"axis": 0, "block_size": scheme.block_size}
@@ -145,7 +148,9 @@ class Layers:
         step = np.float32(self._activations.quantizers[planned.input].qparams.scale)
         scale = _per_output(solved.qparams.scale, planned) * step
         codes = editor.constant(quantize(bias, scale, 0, INT32), f"{stem}_q")
-        inputs = [codes, editor.constant(scale, f"{stem}_scale")]
+        if (key := (INT32, scale.shape)) not in self._shared:  # some converters need one
+            self._shared[key] = editor.constant(np.zeros(scale.shape, np.int32), "zero_point")
+        inputs = [codes, editor.constant(scale, f"{stem}_scale"), self._shared[key]]
         return editor.before(node, "DequantizeLinear", inputs, stem, axis=0)
 
     def _outlier_product(self, node: ir.Node, planned: LayerPlan, weight: Array) -> ir.Value:

@@ -22,7 +22,7 @@ class Outliers(Transforming):
         self, plan: Plan, collector: Collector, costs: Costs, earlier: Mapping[Quantizer, Proposal]
     ) -> dict[Quantizer, Proposal]:
         layers, found = plan.readers(), {}
-        for quantizer, plain in earlier.items():
+        for quantizer, plain in earlier.items() if plan.target.bypasses else ():
             region, methods = plain.region, (*plain.methods, self.name)
             counts = [count for count in _COUNTS if count <= _MOST_CHANNELS * region.size]
             dense = all(planned.layer.is_dense for planned in layers[quantizer])

@@ -56,6 +56,8 @@ class Quantizer:
     # How many nodes it takes to scale its channels, and to shift them as well.
     nodes_to_scale: int = 1
     nodes_to_shift: int = 2
+    # The span that it must have, whatever is observed.
+    fixed: Span | None = None
 
     @property
     def useful(self) -> Span:

@@ -12,7 +12,7 @@ from quantcli.graph.layers import KINDS, constant_origins, kernel_of
 from quantcli.quantize.embedding.record import Skipped
 from quantcli.quantize.embedding.table import POOL_BLOCK, Table
 from quantcli.quantize.embedding.writer import is_decoder
-from quantcli.quantize.plan.choices import WEIGHTLESS, Choice, choose, static_scheme
+from quantcli.quantize.plan.choices import WEIGHTLESS, Choice, choose, lookup, static_scheme
 from quantcli.quantize.plan.plan import ActivationScheme, LayerPlan, Plan, TablePlan
 from quantcli.quantize.plan.quantizers import QuantizerTable
 from quantcli.quantize.record import FloatRecord
@@ -32,6 +32,7 @@ def make_plan(model: ir.Model, tables: Sequence[Table], settings: Settings, has_
     plan = Plan(target, *plan_tables(tables, settings, model.graph if has_data else None))
     of_tables = {node for planned in plan.tables for node in planned.table.nodes}
     origins = constant_origins(model)
+    total = sum(origin.size for value, origin in origins.items() if origin.stored is value)
     chosen: list[Choice] = []
     candidates: _Operators = {}
     left: list[FloatRecord] = []
@@ -39,17 +40,21 @@ def make_plan(model: ir.Model, tables: Sequence[Table], settings: Settings, has_
         own, why, hidden = settings.nodes[node.name or ""], None, _hidden(node, owner_of)
         reason = own.float_reason or own.compute_reason or hidden
         if is_layer := kernel_of(node) == "float":
-            found, why = choose(node, own, target, hidden, origins)
+            found, why = choose(node, own, target, hidden, origins, total)
             chosen += found
             if found and not why:
                 continue
+        elif target.tables == "dequantized" and (table := lookup(node, own)):
+            chosen.append(table)
+        elif target.all_integer and _computes_floats(node):
+            why = reason or f"the target has no integer form of {node.op_type}"
         elif held := _large_constant(node):
             why = f"its constant {held.name!r} is not the weight of a layer"
         if target.has_integer_form(node) and not (is_layer and why != WEIGHTLESS):
             requested = _is_requested(node, own, target)
             smart = target.operators[node.op_type].smart
             if (requested or smart) and not reason and (scheme := static_scheme(own)):
-                candidates[node], why = scheme, None if is_layer else why
+                candidates[node], why = scheme, None if is_layer or target.all_integer else why
             elif requested or (smart and own.vetoed):
                 why = why or reason or _NOT_STATIC
         if why:
@@ -57,6 +62,12 @@ def make_plan(model: ir.Model, tables: Sequence[Table], settings: Settings, has_
     left.sort(key=lambda record: record.reason == WEIGHTLESS)  # the least news last
     operators = _integer_operators(candidates, {x.layer.node: x for x in chosen}, settings)
     return _assemble(replace(plan, left_in_float=tuple(left)), model, chosen, operators, settings)
+
+
+def _computes_floats(node: ir.Node) -> bool:
+    return not is_op(node, "Cast", "ConstantOfShape") and any(
+        x.dtype == ir.DataType.FLOAT for x in node.outputs
+    )
 
 
 def _large_constant(node: ir.Node) -> ir.Value | None:

@@ -9,8 +9,9 @@ import numpy as np
 import onnx_ir as ir
 
 from quantcli.graph.activations import absorbed_clamp, demand_on
-from quantcli.graph.edit import attribute, sole_consumer
+from quantcli.graph.edit import attribute, constant, sole_consumer
 from quantcli.graph.folding import scaling, shifting
+from quantcli.graph.layers.layer import is_weight
 from quantcli.numerics.arrays import UNBOUNDED, Span
 from quantcli.numerics.sets import connected
 from quantcli.quantize.plan.plan import ActivationScheme, OperatorPlan, Quantizer
@@ -58,13 +59,14 @@ class QuantizerTable:
             axis = self._axis_through(node, inputs)
             for value in inputs:
                 self.read(node, value, scheme, axis)
-            if node.op_type != "MatMul":
+            if node.op_type != "MatMul" or self._target.all_integer:
                 self.write(node, node.outputs[0], scheme, axis)
             self._operators.append(node)
 
     def _axis_through(self, node: ir.Node, inputs: Iterable[ir.Value]) -> int | None:
         axes = {axis for value in inputs for axis in self._axes[value] or {None}}
-        if not self._target.operators[node.op_type].keeps_channels or len(axes) != 1:
+        whole = not self._target.all_integer or not any(map(is_weight, node.inputs[:2]))
+        if not self._target.operators[node.op_type].keeps_channels or len(axes) != 1 or not whole:
             return None
         (axis,) = axes
         ranks = {None if value.shape is None else len(value.shape) for value in inputs}
@@ -104,8 +106,20 @@ class QuantizerTable:
                 self._sources[value][1] if at_source else UNBOUNDED,
                 replace(demand, ranked=demand.ranked or self._all_ranked),
                 *self._added_nodes(value, axis, at_source),
+                self._fixed(value, scheme.bits) if at_source else None,
             )
         return quantizers
+
+    def _fixed(self, value: ir.Value, bits: int) -> Span | None:
+        node = value.producer()
+        if node is None or (traits := self._target.operators.get(node.op_type)) is None:
+            return None
+        if traits.fixed:
+            low, high = traits.fixed
+            return low, high - (high - low) / 2**bits
+        # Codes that are passed on from a table must span its rows that calibration never read.
+        table = constant(node.inputs[0]) if traits.passes_codes else None
+        return None if table is None else (float(table.min()), float(table.max()))
 
     def _added_nodes(self, value: ir.Value, axis: int | None, at_source: bool) -> tuple[int, int]:
         if at_source:
@@ -158,16 +172,17 @@ class QuantizerTable:
 
     def ties(self) -> tuple[tuple[Quantizer, ...], ...]:
         """Codes pass unchanged through shape operators, and into a Concat that alone reads them."""
-        links = []
+        links, joins = [], []
         for node in self._operators:
             output, inputs = self.output_of(node), self._inputs_of(node)
-            if output is None:
+            if output is None or not inputs:
                 continue
             if self._target.operators[node.op_type].passes_codes:
                 links.append([output, inputs[0]])
             elif node.op_type == "Concat":
-                alone = [
-                    i for i, value in self._target.data_inputs(node).items() if sole_consumer(value)
-                ]
-                links.append([output, *(inputs[index] for index in alone)])
+                given = self._target.data_inputs(node)
+                joins += [[output, inputs[i]] for i, value in given.items() if sole_consumer(value)]
+        passing = connected(self.quantizers(), links)
+        fixed = {x for tied in passing if any(each.fixed for each in tied) for x in tied}
+        links += [join for join in joins if join[1] not in fixed]
         return tuple(connected(self.quantizers(), links))

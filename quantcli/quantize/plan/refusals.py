@@ -10,12 +10,12 @@ from quantcli.config.schema import Config
 from quantcli.evaluate.job import Job
 from quantcli.graph.edit import constant
 from quantcli.graph.layers import weighted_layers
-from quantcli.graph.load import Source
 from quantcli.quantize.embedding.record import EmbeddingRecord
 from quantcli.quantize.plan.plan import OperatorPlan, Plan, Quantizer
 from quantcli.quantize.statistics.collect import Collector
 from quantcli.quantize.statistics.requests import Values
 from quantcli.system.errors import ConfigError, DataError, ModelError
+from quantcli.targets.target import Target
 
 _REASONS_SHOWN = 3
 # Masks are filled with the lowest float, or with a round number such as -1e9.
@@ -29,7 +29,7 @@ _WIDEST_LOGITS = 128
 
 def check_draft(job: Job, plan: Plan, tables: EmbeddingRecord, has_data: bool) -> None:
     """Refuse what can be told before any statistics are collected."""
-    check_not_empty(plan, tables, job.source)
+    check_not_empty(job, plan, tables)
     _check_settings(job.config, plan, tables)
     if plan.quantizers and not has_data:
         raise DataError(
@@ -45,10 +45,13 @@ def check_draft(job: Job, plan: Plan, tables: EmbeddingRecord, has_data: bool) -
                 )
 
 
-def check_not_empty(plan: Plan, tables: EmbeddingRecord, source: Source) -> None:
+def check_not_empty(job: Job, plan: Plan, tables: EmbeddingRecord) -> None:
     """Refuse to write a model in which nothing would change."""
-    if plan.layers or plan.operators or tables.tables:
+    if plan.layers or plan.operators or tables.tables or job.config.float_type == "float16":
         return
+    if job.config.bits.weights == "float":
+        raise ConfigError("--bits float alone would change nothing. Add --float16.")
+    source = job.source
     path, quantized = source.path, any(x.origin.quantized for x in weighted_layers(source.model))
     reasons = [x.reason for x in plan.left_in_float] + [x.reason for x in tables.skipped]
     if quantized:
@@ -87,7 +90,9 @@ def vetoes(plan: Plan, collector: Collector) -> dict[str, str]:
     found = {x.layer.name: _unfit([x.input, x.output], collector) for x in plan.layers}
     for operator in plan.operators:
         quantizers = [*operator.inputs.values(), operator.output]
-        found[operator.name] = _unfit(quantizers, collector) or _crushed(operator, collector)
+        found[operator.name] = _unfit(quantizers, collector) or _crushed(
+            operator, collector, plan.target
+        )
     return {name: reason for name, reason in found.items() if reason}
 
 
@@ -107,7 +112,9 @@ def _unfit(quantizers: Iterable[Quantizer | None], collector: Collector) -> str 
     return None
 
 
-def _crushed(operator: OperatorPlan, collector: Collector) -> str | None:
+def _crushed(operator: OperatorPlan, collector: Collector, target: Target) -> str | None:
+    if target.all_integer and operator.op_type != "Concat":  # which alone computes nothing
+        return None
     seen = (collector[Values.of(quantizer)] for quantizer in operator.inputs.values())
     widths = [x.high - x.low for x in seen if x.high > x.low] or [1.0]
     ratio = max(widths) / min(widths)

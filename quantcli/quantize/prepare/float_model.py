@@ -32,18 +32,23 @@ class FloatModel:
 
     def __init__(self, job: Job, batches: Sequence[Batch]) -> None:
         self._config, self.halves = job.config, float16.Originals()
+        self.target = target_named(job.config.target)
         with step("Preparing the model"):
             prepared = prepare(job.source.model, fold=False)
             prepared, too_old = to_standard(prepared), None
             self._uncovered = uncover(prepared)
             try:
-                prepared = raise_opset(prepared, PER_CHANNEL_OPSET)
+                prepared = raise_opset(prepared, self.target.opset)
             except ModelError as error:
+                if self.target.is_foreign:
+                    raise
                 too_old = str(error)
         self._reference = Reference(job.source.model, batches[:1], job.runtime) if batches else None
         self.model, self.fusion = verified(
             self._reference, prepared, job.config.fusion, self._lower
         )
+        if objection := self.target.objection(self.model):
+            raise ModelError(f"{job.source.path} does not suit {job.config.target}: {objection}")
         self._check = self.fusion.check or Check(
             status="not_run", detail="there are no inputs to run it on"
         )
@@ -58,7 +63,9 @@ class FloatModel:
         self._widened = float16.widen(model)
         self.halves = self._uncovered | self._widened
         conv = NodeSettings.of(self._config, (), ["Conv"])
-        lower_batch_norms(model, conv, target_named(self._config.target))
+        lower_batch_norms(model, conv, self.target)
+        for lower in self.target.lowerings:
+            lower(model)
         return model
 
     def at(self, version: int) -> ir.Model:

@@ -59,7 +59,11 @@ class AccuracySearch:
         # fewer they are.
         self._doubts = 1 + max(1, math.sqrt(searched.samples / samples.evaluation.samples))
         layers = trials.plan.layers
-        self._sizes = {x.layer.name: x.layer.weights for x in layers if x.input or x.dynamic}
+        self._sizes = {
+            x.layer.name: x.layer.weights
+            for x in layers
+            if (x.input or x.dynamic) and not trials.plan.target.all_integer
+        }
         self._tried: list[tuple[float, Levels]] = []
 
     def is_met(self, levels: Levels) -> bool:
@@ -98,9 +102,9 @@ class AccuracySearch:
     def _fewest(self, ranked: list[str]) -> Levels | None:
         """The shortest head of the ranking that is enough, by bisection."""
         plan = self._trials.plan
-        wide = {x.layer.name for x in plan.layers if plan.target.wide_weights}
-        levels = [(name, WIDE if name in wide else FLOAT) for name in ranked]
-        if not wide:
+        wide = {x.layer.name for x in plan.layers if plan.target.raises_to_wide}
+        levels = [(name, WIDE if name in wide else self._trials.top) for name in ranked]
+        if not wide and self._trials.top == FLOAT:
             levels.pop()  # the float model is no answer
         if not self._holds(dict(levels)):
             return None

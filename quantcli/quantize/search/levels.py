@@ -11,13 +11,16 @@ from quantcli.quantize.settings import Settings
 
 # onnxruntime only simulates 16-bit activations, so float ones are both faster and more exact.
 ACTIVATIONS, AT_LOAD, WIDE, FLOAT = "float activations", "float kernel", "16-bit", "float"
+WIDE_ACTIVATIONS = "16-bit activations"
 _EDITS: dict[str, dict[str, Any]] = {
+    WIDE_ACTIVATIONS: {"activation_bits": 16},
     ACTIVATIONS: {"activation_bits": None},
     AT_LOAD: {"activation_bits": None, "at_load": True},
     WIDE: {"weight_bits": 16, "activation_bits": None},
     FLOAT: {"float_reason": "--tune needed it in float"},
 }
 _OVERRIDES: dict[str, dict[str, Any]] = {
+    WIDE_ACTIVATIONS: {"bits": {"activations": 16}},
     ACTIVATIONS: {"bits": {"activations": "float"}},
     AT_LOAD: {"bits": {"activations": "float"}, "decode_at_load": True},
     WIDE: {"bits": {"weights": 16, "activations": "float"}},

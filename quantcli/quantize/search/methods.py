@@ -2,10 +2,12 @@
 
 from collections.abc import Callable
 from functools import cache
+from itertools import groupby
 
 from quantcli.config.schema import Config
 from quantcli.quantize.engine import Engine
 from quantcli.quantize.methods import load_methods
+from quantcli.quantize.methods.method import Refitting
 from quantcli.quantize.record import MethodRecord
 from quantcli.quantize.search.validation import Score, Validation
 from quantcli.quantize.solve.solver import Solution
@@ -47,9 +49,11 @@ def choose_methods(
     tried = [name for name in every if validation and name in optional]
     if tried:
         engine.observe(forced.union(tried))
-    chosen, gains = _climb(
-        forced, {name: every[name].least_gain_db for name in tried}, suits, quality
-    )
+    chosen, gains = forced, dict[str, float]()
+    # With a refitting method each trial is slow, so the others are settled before it.
+    for _, names in groupby(tried, lambda name: isinstance(every[name], Refitting)):
+        chosen, found = _climb(chosen, {x: every[x].least_gain_db for x in names}, suits, quality)
+        gains |= found
     chosen = forced | applied(chosen)  # one may have lost another that it builds on
     records = [_unchecked(name, applied(chosen)) for name in every if name in forced]
     for name, gain in gains.items():

@@ -9,7 +9,6 @@ import time
 
 import numpy as np
 
-from quantcli.quantize.search.levels import FLOAT
 from quantcli.quantize.search.trials import Trials
 from quantcli.quantize.search.validation import Validation
 from quantcli.quantize.summary import summarise
@@ -39,7 +38,7 @@ def effects(trials: Trials, validation: Validation) -> dict[str, float]:
             if not pending or time.monotonic() > until:
                 break
             stretch = pending.pop()
-            alone = trials.build(dict.fromkeys(own.keys() - set(stretch), FLOAT))
+            alone = trials.build(dict.fromkeys(own.keys() - set(stretch), trials.top))
             noises[stretch] = 10 ** (-validation.score(alone).db / 10)
             advance(1)
     found = dict(own)  # which stands where there was no time to measure

@@ -48,7 +48,7 @@ def tune(
         latency_ratio=ratio,
         config_file=None,
     )
-    return levels, chosen, record
+    return trials.spread(levels), chosen, record
 
 
 def _by_worth(ranking: dict[str, float], job: Job, trials: Trials) -> list[str]:

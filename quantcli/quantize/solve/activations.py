@@ -67,6 +67,7 @@ class Ranges:
                 for quantizer in tied
             ]
             low, high = min(x.span[0] for x in ranges), max(x.span[1] for x in ranges)
+            low, high = next((x.fixed for x in tied if x.fixed), (low, high))
             dtype = tied[0].scheme.dtype
             signed = dtype == "int8" or (dtype == "auto" and (low < 0 or symmetric))
             qparams = qparams_for(low, high, IntType(tied[0].scheme.bits, signed), symmetric)

@@ -10,7 +10,7 @@ import onnx_ir as ir
 from quantcli.graph.layers.patches import Window, sample_rows
 from quantcli.graph.storage import ScratchFile, StoredTensor
 from quantcli.numerics.arrays import UNBOUNDED, Array, Span
-from quantcli.numerics.statistics import FOLDS, ChannelStatistics, Histogram, Statistic
+from quantcli.numerics.statistics import FOLDS, ChannelStatistics, Histogram, Limits, Statistic
 from quantcli.quantize.plan.plan import LayerPlan, Quantizer
 from quantcli.quantize.transforms.transform import Transform
 
@@ -19,7 +19,7 @@ _CHANNEL_VALUES = 128
 # A layer gets this many rows for each input that an output sums over, within limits. Where rows are
 # narrow, it gets more for little cost.
 _ROWS_PER_K, _FEWEST_ROWS, _MOST_ROWS = 4, 256, 4096
-_CHEAP_ROWS, _CHEAP_VALUES = 8192, 1 << 21
+_CHEAP_ROWS, _CHEAP_VALUES = 4096, 1 << 20
 _MOST_VALUES = 1 << 25
 _BUFFERED_BYTES = 1 << 18
 
@@ -99,6 +99,19 @@ class Channels:
         keep = position.quota(_CHANNEL_VALUES, len(statistic.sample))
         fold = position.index * min(FOLDS, position.batches) // position.batches
         statistic.add(x, self.axis, keep, position.rng(self.key), fold)
+
+
+@dataclass(frozen=True)
+class Extremes:
+    statistic: ClassVar = Limits
+    tensor: str
+
+    @property
+    def key(self) -> str:
+        return repr(("extremes", self.tensor))
+
+    def add(self, statistic: Limits, x: Array, position: Position) -> None:
+        statistic.add(x)
 
 
 class RowSample(Statistic):

@@ -28,7 +28,7 @@ def find_regions(plan: Plan, widths: Mapping[Quantizer, int]) -> list[Region]:
     set_of = {quantizer: index for index, members in enumerate(sets) for quantizer in members}
     inside: list[list[OperatorPlan]] = [[] for _ in sets]
     for operator in plan.operators:
-        inside[set_of[operator.inputs[0]]].append(operator)
+        inside[set_of[_members(operator)[0]]].append(operator)
     return [
         _region(quantizers, operators, widths)
         for quantizers, operators in zip(sets, inside, strict=True)

@@ -28,6 +28,11 @@ def facts(report: Report) -> list[tuple[str, str | Cell]]:
     rows.append(("Size", sizes))
     if report.kernels and report.kernels.layers and _is_about_kernels(report, report.kernels):
         rows.append(("Kernels", _kernels(report.kernels)))
+    if report.placement:
+        parts = (f"{counted(n, 'node')} on {name}" for name, n in report.placement.items())
+        rows.append(("Ran", ", ".join(parts)))
+    if after and after.opset and before.opset and after.opset > before.opset:
+        rows.append(("Opset", f"raised from {before.opset} to {after.opset}"))
     if report.latency:
         rows.append(("Latency", _latency(report.latency)))
     rows += [("Data", " ".join(report.preprocessing))] if report.preprocessing else []
@@ -59,6 +64,8 @@ def _kernels(kernels: KernelRecord) -> Cell:
         text += f", {counts['weight_only']} weight-only"
     if counts["simulated"]:
         text += f", {counts['simulated']} simulated in float"
+    if kernels.target:
+        text += f", as the graph asks of {kernels.target}"
     if kernels.dynamic:
         text += ", dynamic scales"
     return Cell(text)
