@@ -16,7 +16,9 @@ TARGETS = {
 # In the order in which they are tried; each builds on those before it.
 METHODS = {
     "equalisation": "quantize.methods.smoothquant:Equalisation",
+    "channel_scales": "quantize.methods.awq:ChannelScales",
     "outliers": "quantize.methods.outliers:Outliers",
+    "hadamard": "quantize.methods.hadamard:Hadamard",
     "float_stem": "quantize.methods.float_stem:FloatStem",
     "float_depthwise": "quantize.methods.float_depthwise:FloatDepthwise",
     "bias_correction": "quantize.methods.bias_correction:BiasCorrection",
@@ -25,6 +27,7 @@ METHODS = {
 }
 # The first that recognises a model is taken.
 TASKS = {
+    "generation": "evaluate.tasks.generation:Generation",
     "detection": "evaluate.tasks.detection:Detection",
     "language-model": "evaluate.tasks.language:LanguageModel",
     "segmentation": "evaluate.tasks.segmentation:Segmentation",

@@ -4,9 +4,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from quantcli.api import together
 from quantcli.api.conclude import conclude
 from quantcli.api.deliver import deliver
-from quantcli.api.folder import graph_in, into_folder
+from quantcli.api.folder import into_folder
+from quantcli.api.layout import WHOLE, Layout, graph_in, layout_of
 from quantcli.api.opening import PathLike, check_not_input, open_job
 from quantcli.api.report import ModelFile, Result
 from quantcli.config.loader import dump_config
@@ -16,8 +18,7 @@ from quantcli.data.open import DataSource, check_data_keys, open_for
 from quantcli.evaluate.gates import needs_data
 from quantcli.evaluate.inspection.describe import Observed, describe, observable_qparams, observe
 from quantcli.evaluate.job import Job
-from quantcli.evaluate.measure import check_original, measure, open_candidate
-from quantcli.evaluate.record import Measurements
+from quantcli.evaluate.measure import check_original, look_at, measure
 from quantcli.fusion.pipeline import fuse_and_check
 from quantcli.graph.load import Source
 from quantcli.quantize.embedding.pipeline import compress, with_lean_reference
@@ -52,9 +53,14 @@ def calibrate(
     _check_request(resolved, data, eval_data)
     resolved = with_holdout(resolved, eval_data is not None)
     has_data = data is not None or eval_data is not None
+    layout = layout_of(Path(model), resolved.graphs)
 
-    def write(graph: Path, destination: Path) -> Result:
-        with open_job("calibrate", graph, destination, resolved, has_data, inputs) as job:
+    def write(outputs: Layout) -> Result:
+        if WHOLE not in layout:
+            with together.open_jobs("calibrate", layout, outputs, resolved, has_data, inputs) as x:
+                return together.calibrate(Path(model), x, data, eval_data, keep_failed)
+        destination = outputs[WHOLE]
+        with open_job("calibrate", layout[WHOLE], destination, resolved, has_data, inputs) as job:
             tuned = destination.with_suffix(".tuned.yaml")
             if resolved.tune.enabled:
                 check_not_input(tuned, inputs, resolved)
@@ -65,7 +71,7 @@ def calibrate(
             write_atomic(tuned, _HEADER + dump_config(pinned))
             return Result(result.report.with_tuned_config(tuned))
 
-    return into_folder(Path(model), Path(output), inputs, write)
+    return into_folder(Path(model), layout, Path(output), inputs, write)
 
 
 def _check_request(config: Config, data: DataSource | None, eval_data: DataSource | None) -> None:
@@ -75,8 +81,8 @@ def _check_request(config: Config, data: DataSource | None, eval_data: DataSourc
     for key, when in void:
         if key in config.model_fields_set:
             raise config._origin.error((key,), f"has no effect {when}. Remove it.")
-    if config.tune.enabled and not needs_data(config.gates):
-        raise ConfigError("--tune needs a gate to aim at. Add --min-sqnr or --max-latency, say.")
+    if config.tune.enabled and not (needs_data(config.gates) or config.gates.max_size_ratio):
+        raise ConfigError("--tune needs a gate to aim at. Add --min-sqnr or --max-size, say.")
     needy = [k for k, x in load_methods().items() if x.needs_data and getattr(config.methods, k)]
     if data is None and (config.tune.enabled or needy):
         raise DataError(
@@ -102,13 +108,15 @@ def quant_embedding(
     check_data_keys(resolved, data)
     has_data, inputs = data is not None, (data, config)
 
-    def write(graph: Path, destination: Path) -> Result:
-        with open_job("quant-embedding", graph, destination, resolved, has_data, inputs) as job:
+    graph = graph_in(Path(model), resolved.graphs)
+
+    def write(outputs: Layout) -> Result:
+        with open_job("quant-embedding", graph, outputs[WHOLE], resolved, has_data, inputs) as job:
             batches = () if data is None else open_for(job.source, data, resolved)
             draft = compress(job, batches)
             return deliver(with_lean_reference(job), draft, keep_failed=keep_failed)
 
-    return into_folder(Path(model), Path(output), inputs, write)
+    return into_folder(Path(model), {WHOLE: graph}, Path(output), inputs, write)
 
 
 def fuse(
@@ -131,13 +139,15 @@ def fuse(
         raise InputError("There is nowhere to write the model. Give -o FILE, or --dry-run.")
     check_data_keys(resolved, data)
 
-    def write(graph: Path, destination: PathLike | None) -> Result:
-        with open_job("fuse", graph, destination, resolved, data is not None, inputs) as job:
+    graph = graph_in(Path(model), resolved.graphs)
+
+    def write(outputs: Layout) -> Result:
+        with open_job("fuse", graph, outputs.get(WHOLE), resolved, data is not None, inputs) as job:
             return deliver(job, fuse_and_check(job, data), keep_failed=keep_failed, dry_run=dry_run)
 
     if output is None:
-        return write(graph_in(Path(model)), None)
-    return into_folder(Path(model), Path(output), inputs, write)
+        return write({})
+    return into_folder(Path(model), {WHOLE: graph}, Path(output), inputs, write)
 
 
 def compare(
@@ -154,8 +164,16 @@ def compare(
     """
     resolved = resolve(config, "compare", **settings)
     check_data_keys(resolved, data)
-    with open_job("compare", graph_in(Path(reference)), None, resolved) as job:
-        other = load(graph_in(Path(candidate)))
+    folders = Path(reference), Path(candidate)
+    layout, theirs = _layouts(*folders, resolved.graphs)
+    if WHOLE not in layout:
+        with together.open_jobs("compare", layout, {}, resolved) as jobs:
+            others = {part: load(path) for part, path in theirs.items()}
+            for part, each in others.items():
+                _check_interfaces(jobs[part].source, each)
+            return together.compare(folders, jobs, others, data)
+    with open_job("compare", layout[WHOLE], None, resolved) as job:
+        other = load(theirs[WHOLE])
         _check_interfaces(job.source, other)
         batches = open_for(job.source, data, resolved)
         try:
@@ -174,6 +192,18 @@ def compare(
             inspection=describe(other.model, observed),
         )
         return Result(report)
+
+
+def _layouts(reference: Path, candidate: Path, wanted: Sequence[str]) -> tuple[Layout, Layout]:
+    ours = layout_of(reference, wanted)
+    same = {part: candidate / x.relative_to(reference) for part, x in ours.items() if wanted}
+    theirs = same if same and all(x.is_file() for x in same.values()) else layout_of(candidate)
+    if ours.keys() != theirs.keys():
+        first, second = (", ".join(x.name for x in side.values()) for side in (ours, theirs))
+        raise ModelError(
+            f"{reference} is {first}, but {candidate} is {second}. Compare two forms of one model."
+        )
+    return ours, theirs
 
 
 def _check_interfaces(reference: Source, candidate: Source) -> None:
@@ -211,17 +241,10 @@ def _look_inside(
 
 def inspect(model: PathLike, **settings: Any) -> Result:
     """Describe `model`, even one that this onnxruntime cannot load."""
-    with open_job(
-        "inspect", graph_in(Path(model)), None, resolve(None, "inspect", **settings)
-    ) as job:
-        kernels, placement, warnings = None, None, []
-        try:
-            with open_candidate(job.source.model, None, job.device) as loaded:
-                kernels, placement = loaded.finish(), loaded.placement
-        except ModelError as error:
-            warnings.append(str(error))
-        measured, found = (
-            Measurements(kernels=kernels, placement=placement),
-            describe(job.source.model),
-        )
+    resolved = resolve(None, "inspect", **settings)
+    if WHOLE not in (layout := layout_of(Path(model), resolved.graphs)):
+        with together.open_jobs("inspect", layout, {}, resolved) as jobs:
+            return together.inspect(Path(model), jobs)
+    with open_job("inspect", layout[WHOLE], None, resolved) as job:
+        (measured, warnings), found = look_at(job), describe(job.source.model)
         return Result(conclude(job, None, measured, warnings=warnings, inspection=found))

@@ -31,6 +31,7 @@ def conclude(
     verdicts: Sequence[Verdict] = (),
     warnings: Sequence[str] = (),
     alerts: Sequence[str] = (),
+    reference: ModelFile | None = None,
     **sections: Any,
 ) -> Report:
     """Judge `measured`. `verdicts` and the rest are the command's own additions."""
@@ -40,7 +41,8 @@ def conclude(
         "command": job.command,
         "config": config_as_json(job.config),
         "versions": VERSIONS,
-        "reference": ModelFile(
+        "reference": reference
+        or ModelFile(
             path=str(job.source.path),
             bytes=job.source.stored_bytes,
             opset=opset(job.source.model),
@@ -62,8 +64,9 @@ def conclude(
         ):
             alerts = [*alerts, _NOT_MEASURED]
         warnings = [*warnings, *advice.cautions(measured, gates, job.command, job.config)]
-    if measured.latency:
-        warnings = [*warnings, *advice.slowness(measured.latency, job.command, job.config)]
+    # A decoder spends its time on single tokens.
+    if latency := (measured.generation and measured.generation.decode) or measured.latency:
+        warnings = [*warnings, *advice.slowness(latency, job.command, job.config)]
     if measured.kernels and (calibration := sections.get("calibration")):
         warnings = [*warnings, *_simulated(calibration, measured.kernels)]
         failed = not all(x.passed for x in judge_drift(job.config.gates, measured))

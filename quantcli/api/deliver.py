@@ -55,7 +55,7 @@ def deliver(job: Job, draft: Draft, *, keep_failed: bool = False, dry_run: bool 
             job,
             ModelFile(path=str(job.output or ""), bytes=written.stored_bytes, opset=opset(model)),
             measured.model_copy(update={"size_ratio": size_ratio}),
-            [*draft.verdicts, *_finite(measured.drift)],
+            [*draft.verdicts, *finite_outputs(measured.drift)],
             [*warnings, *notes],
             draft.alerts,
             preprocessing=tuple(dict.fromkeys([*draft.remarks, *remarks_of(batches)])),
@@ -67,7 +67,7 @@ def deliver(job: Job, draft: Draft, *, keep_failed: bool = False, dry_run: bool 
         return Result(report.model_copy(update={"written": True}))
 
 
-def _finite(drift: DriftRecord | None) -> list[Verdict]:
+def finite_outputs(drift: DriftRecord | None) -> list[Verdict]:
     """The one gate that is always set: the result makes no NaN of its own."""
     return [
         Verdict(gate="finite_outputs", passed=False, output=output.name, note=output.problem or "")

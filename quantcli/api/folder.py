@@ -2,13 +2,14 @@
 
 import re
 import shutil
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from pathlib import Path
 
+from quantcli.api.layout import WHOLE, Layout, all_graphs
 from quantcli.api.report import Result
 from quantcli.graph.load import read
 from quantcli.system import files
-from quantcli.system.errors import InputError, ModelError
+from quantcli.system.errors import InputError
 from quantcli.system.scratch import working_folder
 
 # Other frameworks' copies of the float weights, which would undo the saving.
@@ -16,55 +17,44 @@ _WEIGHTS = (".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".h5", ".msgpack", "
 _OWN_FILES = re.compile(r".*\.([0-9a-f]{16}\.data|tuned\.yaml)")
 
 
-def graph_in(model: Path) -> Path:
-    """`model`, or if that is a folder, its one graph."""
-    if not model.is_dir():
-        return model
-    found = [
-        path
-        for folder in (model, model / "onnx")
-        for path in sorted(folder.glob("*.[oO][nN][nN][xX]"))
-        if not path.name.startswith(".")
-    ]
-    if not found:
-        raise ModelError(f"{model} is a folder with no .onnx file. Give the model's own path.")
-    if len(found) > 1:
-        names = ", ".join(path.relative_to(model).as_posix() for path in found)
-        raise ModelError(f"{model} holds several graphs: {names}. Name the one that you mean.")
-    return found[0]
-
-
 def into_folder(
-    model: Path, output: Path, inputs: Iterable[object], write: Callable[[Path, Path], Result]
+    model: Path,
+    layout: Layout,
+    output: Path,
+    inputs: Iterable[object],
+    write: Callable[[Layout], Result],
 ) -> Result:
-    """Call `write` with a graph and its destination. For a folder, the other files go along."""
-    graph = graph_in(model)
-    if graph == model or output.suffix.lower() == ".onnx":
-        return write(graph, output)
-    own = graph.relative_to(model)
-    others = _other_files(model, graph)
+    """Call `write` with each graph's destination. For a folder, the other files go along."""
+    if not model.is_dir() or (output.suffix.lower() == ".onnx" and len(layout) == 1):
+        return write(dict.fromkeys(layout, output))
+    if output.suffix.lower() == ".onnx":
+        raise InputError(f"{model} holds several graphs, so -o has to name a folder.")
+    own = {part: graph.relative_to(model) for part, graph in layout.items()}
+    others = _other_files(model, layout.values())
     named = [Path(given) for given in inputs if isinstance(given, str | Path)]
-    _check(output, [model, *named], {own, *others})
+    _check(output, [model, *named], {*own.values(), *others})
     place = output.resolve()
     with files.writing(output), working_folder(files.nearest_existing(place.parent)) as scratch:
         staged = scratch / "new"
-        result = write(graph, staged / own)
+        result = write({part: staged / name for part, name in own.items()})
         if result.output is not None:
             for name in others:
+                (staged / name).parent.mkdir(exist_ok=True)
                 shutil.copyfile(model / name, staged / name)
-            _check(output, [], {own, *others})
-            _replace(place, staged, scratch / "old")
-    return _at(result, output / own)
+            move_folder(staged, output)
+    return _at(result, output / own[WHOLE] if WHOLE in own else output)
 
 
-def _other_files(model: Path, graph: Path) -> list[Path]:
-    weights = (graph, *read(graph).data_files)
+def _other_files(model: Path, graphs: Collection[Path]) -> list[Path]:
+    """All but weights: those of the graphs, of their variants and of other frameworks."""
+    weights = [file for graph in graphs for file in read(graph).data_files]
+    variants = tuple(graph.name for graph in all_graphs(model))
     return [
         path.relative_to(model)
-        for folder in dict.fromkeys((model, graph.parent))
+        for folder in dict.fromkeys((model, *(graph.parent for graph in graphs)))
         for path in sorted(folder.iterdir())
         if path.is_file()
-        and not path.name.startswith(".")
+        and not path.name.startswith((".", *variants))
         and path.suffix.lower() not in _WEIGHTS
         and not _OWN_FILES.fullmatch(path.name)
         and not any(files.same_file(path, each) for each in weights)
@@ -90,7 +80,10 @@ def _check(output: Path, inputs: list[Path], names: set[Path]) -> None:
             )
 
 
-def _replace(place: Path, new: Path, old: Path) -> None:
+def move_folder(new: Path, output: Path) -> None:
+    """`new` has to lie in a working folder, into which an earlier result is moved."""
+    _check(output, [], {path.relative_to(new) for path in new.rglob("*")})
+    place, old = output.resolve(), new.with_name("old")
     place.parent.mkdir(parents=True, exist_ok=True)
     if place.exists():
         place.rename(old)
@@ -107,6 +100,6 @@ def _at(result: Result, path: Path) -> Result:
     report = result.report
     assert report.candidate is not None
     candidate = report.candidate.model_copy(update={"path": str(path)})
-    if report.calibration and report.calibration.tune and report.calibration.tune.config_file:
+    if report.tuned_config:
         report = report.with_tuned_config(path.with_suffix(".tuned.yaml"))
     return Result(report.model_copy(update={"candidate": candidate}))

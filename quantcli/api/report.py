@@ -9,6 +9,7 @@ from quantcli.evaluate.record import (
     SCHEMA_VERSION,
     Change,
     DriftRecord,
+    GenerationRecord,
     KernelRecord,
     LatencyRecord,
     TaskRecord,
@@ -52,6 +53,7 @@ class Report(Record):
     changes: tuple[Change, ...] | None = None
     """What differs from the baseline, where there is one."""
     task: TaskRecord | None = None
+    generation: GenerationRecord | None = None
     drift: DriftRecord | None = None
     kernels: KernelRecord | None = None
     placement: dict[str, int] | None = None
@@ -63,6 +65,12 @@ class Report(Record):
     inspection: InspectionRecord | None = None
     config: dict[str, Any]
     versions: dict[str, str]
+
+    @property
+    def tuned_config(self) -> str | None:
+        """Where the choices of `--tune` have been saved."""
+        tune = self.calibration.tune if self.calibration else None
+        return tune.config_file if tune else None
 
     def with_tuned_config(self, path: Path) -> Self:
         """The report of a tuned model, whose choices have been saved at `path`."""

@@ -25,7 +25,7 @@ def attempt(job: Job, folder: Path, threads: int, stop: threading.Event) -> Outc
             for name in {*job.files()} - {MODEL}:
                 (folder / name).unlink(missing_ok=True)
             receipt = run_apart(job, folder, threads, stop)
-        outcome = _completed(receipt.outcome, folder, time.monotonic() - started)
+        outcome = _completed(receipt.outcome, folder / job.result, time.monotonic() - started)
         if not stop.is_set():
             receipt = receipt.model_copy(update={"inputs": inputs, "outcome": outcome})
             write_atomic(folder / RECEIPT, receipt.model_dump_json(indent=2) + "\n")
@@ -34,8 +34,8 @@ def attempt(job: Job, folder: Path, threads: int, stop: threading.Event) -> Outc
     return outcome
 
 
-def _completed(outcome: Outcome, folder: Path, seconds: float) -> Outcome:
+def _completed(outcome: Outcome, result: Path, seconds: float) -> Outcome:
     warnings = outcome.warnings
-    if not outcome.written and (folder / MODEL).exists():
-        warnings += (f"The {MODEL} in this job's folder is from an earlier run.",)
+    if not outcome.written and result.exists():
+        warnings += (f"The {result.name} in this job's folder is from an earlier run.",)
     return outcome.model_copy(update={"seconds": round(seconds, 1), "warnings": warnings})

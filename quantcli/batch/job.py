@@ -5,7 +5,7 @@ from pathlib import Path
 
 from quantcli.config.schema import Config
 
-MODEL = "model.onnx"
+MODEL, MODEL_FOLDER = "model.onnx", "model"
 REPORT = "report"
 """The stem of the report that judges the job; earlier steps have `step1-fuse` and so on."""
 REPORT_FORMATS = (".json", ".html")
@@ -34,6 +34,11 @@ class Job:
     timeout: float
     keep_failed: bool
 
+    @property
+    def result(self) -> str:
+        """The name of what it writes: a file for a file, and a folder for a folder."""
+        return MODEL_FOLDER if self.model.is_dir() else MODEL
+
     def report_stems(self) -> list[str]:
         earlier = enumerate(self.steps[:-1], start=1)
         return [*(f"step{number}-{step.command}" for number, step in earlier), REPORT]
@@ -47,6 +52,6 @@ class Job:
         return {index: stems[index] + _TUNED for index in tuning}
 
     def files(self) -> list[str]:
-        """The names that the job may write, external data apart."""
+        """The names that the job may write, external data and a model's folder apart."""
         reports = (stem + suffix for stem in self.report_stems() for suffix in REPORT_FORMATS)
         return [MODEL, RECEIPT, LOG, *reports, *self.tuned_configs().values()]

@@ -14,6 +14,7 @@ from pydantic import ValidationError
 from quantcli.batch.job import RECEIPT, Job
 from quantcli.batch.record import Outcome, Receipt
 from quantcli.data.fingerprint import fingerprint_source
+from quantcli.data.listing import files_under
 from quantcli.system.errors import InputError
 from quantcli.system.files import code_hash, file_hash
 from quantcli.system.user_code import parse_reference
@@ -44,9 +45,15 @@ def inputs_hash(job: Job) -> str | None:
         ]
         if None in data:
             return None
-        return _hash([_versions(), file_hash(job.model), data, _settings(job, file_hash)])
+        return _hash([_versions(), _model_hash(job.model), data, _settings(job, file_hash)])
     except (OSError, InputError):
         return None  # the job itself will say what is wrong
+
+
+def _model_hash(model: Path) -> str:
+    if not model.is_dir():
+        return file_hash(model)
+    return _hash([x.relative_to(model).as_posix(), file_hash(x)] for x in files_under(model))
 
 
 def earlier_outcome(job: Job, folder: Path, inputs: str | None) -> Outcome | None:

@@ -27,6 +27,9 @@ def check_outputs(jobs: Sequence[Job], output: Path, summaries: Sequence[Path]) 
         check_writable(path)
         if inputs & {path.resolve(), *path.resolve().parents}:
             raise InputError(f"{path} is an input, or among the data. Choose another output.")
+    for folder in ((output / job.name / job.result).resolve() for job in jobs):
+        if any(folder in (path, *path.parents) for path in inputs):
+            raise InputError(f"{folder} is an input, or holds one. Choose another output.")
 
 
 def _inputs(job: Job) -> Iterator[Path]:

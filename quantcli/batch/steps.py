@@ -4,10 +4,13 @@ from pathlib import Path
 from typing import Any
 
 import quantcli
+from quantcli.api.folder import move_folder
+from quantcli.api.layout import graph_in
 from quantcli.api.report import Report
-from quantcli.batch.job import MODEL, REPORT_FORMATS, Job, Step
+from quantcli.batch.job import REPORT_FORMATS, Job, Step
 from quantcli.batch.record import Outcome, Receipt, StepOutcome
 from quantcli.batch.reuse import external_hashes
+from quantcli.data.listing import files_under
 from quantcli.data.open import DataSource
 from quantcli.graph.save import data_files_of, move
 from quantcli.quantize.samples import open_samples, with_holdout
@@ -27,10 +30,11 @@ def run_steps(job: Job, folder: Path, threads: int) -> Receipt:
     with working_folder(folder) as work:
         current, shown_as = job.model, {}
         for number, step in enumerate(job.steps, start=1):
-            output = work / str(number) / MODEL
+            output = work / str(number) / job.result
             shown_as[str(output)] = f"the result of step {number}"
             reports.append(_call(job, step, current, output, threads))
-            if reports[-1].written and (tuned := job.tuned_configs().get(number - 1)):
+            tuned = job.tuned_configs().get(number - 1)
+            if reports[-1].written and tuned and reports[-1].tuned_config:
                 files.append(folder / tuned)
                 reports[-1] = _with_tuned_config_at(reports[-1], files[-1])
             current = output if reports[-1].written else current
@@ -39,11 +43,10 @@ def run_steps(job: Job, folder: Path, threads: int) -> Receipt:
             if not written:
                 break
         if written:
-            move(current, folder / MODEL, (job.model, *data_files))
-            shown_as[str(current)] = str(folder / MODEL)
+            files += _delivered(current, folder / job.result, (job.model, *data_files))
+            shown_as[str(current)] = str(folder / job.result)
     stems = job.report_stems()
     by_stem = {stem: _renamed(each, shown_as) for stem, each in zip(stems, reports, strict=False)}
-    files += [folder / MODEL, *data_files_of(folder / MODEL)] if written else []
     for stem, report in by_stem.items():
         for suffix in REPORT_FORMATS:
             files.append(folder / (stem + suffix))
@@ -51,11 +54,21 @@ def run_steps(job: Job, folder: Path, threads: int) -> Receipt:
     return Receipt(
         outcome=_outcome(job, by_stem, written),
         external_data=external_data,
-        outputs={file.name: file_hash(file) for file in files},
+        outputs={file.relative_to(folder).as_posix(): file_hash(file) for file in files},
     )
 
 
+def _delivered(result: Path, place: Path, inputs: tuple[Path, ...]) -> list[Path]:
+    if result.is_dir():
+        move_folder(result, place)
+        return files_under(place)
+    move(result, place, inputs)
+    return [place, *data_files_of(place)]
+
+
 def _external_data(model: Path) -> tuple[dict[str, str], tuple[Path, ...]]:
+    if model.is_dir():  # all of which is hashed
+        return {}, ()
     source = load(model)
     return external_hashes(model, source.data_locations), source.data_files
 
@@ -65,7 +78,8 @@ def _call(job: Job, step: Step, model: Path, output: Path, threads: int) -> Repo
     measured_on: DataSource | None = job.eval_data or job.data
     fits = [each for each in job.steps if each.command == "calibrate"]
     if fits and job.data and not job.eval_data and step.command != "calibrate":
-        source, config = load(job.model), with_holdout(fits[0].config, False)
+        config = with_holdout(fits[0].config, False)
+        source = load(graph_in(job.model, config.graphs))
         name_states(source.model, config.data.states)
         measured_on = open_samples(source, config, job.data, None).evaluation
     if step.command == "compare":
@@ -82,9 +96,8 @@ def _call(job: Job, step: Step, model: Path, output: Path, threads: int) -> Repo
 
 def _with_tuned_config_at(report: Report, path: Path) -> Report:
     """Move the config that tuning wrote out of the working folder."""
-    calibration = report.calibration
-    assert calibration and calibration.tune and calibration.tune.config_file
-    Path(calibration.tune.config_file).replace(path)
+    assert report.tuned_config
+    Path(report.tuned_config).replace(path)
     return report.with_tuned_config(path)
 
 
@@ -92,9 +105,10 @@ def _renamed(report: Report, shown_as: dict[str, str]) -> Report:
     """`report` without the paths of working files, which are gone by the time it is read."""
     files = {"reference": report.reference, "candidate": report.candidate}
     update = {
-        role: file.model_copy(update={"path": shown_as[file.path]})
+        role: file.model_copy(update={"path": shown + file.path.removeprefix(working)})
         for role, file in files.items()
-        if file and file.path in shown_as
+        for working, shown in shown_as.items()
+        if file and Path(file.path).is_relative_to(working)
     }
     return report.model_copy(update=update)
 

@@ -87,6 +87,14 @@ running = _stacked(
         multiple=True,
         help="Write a .json, .html, .md or .xml (JUnit) report. Repeatable.",
     ),
+    click.option(
+        "--graph",
+        "graphs",
+        metavar="NAME",
+        multiple=True,
+        callback=lambda _, __, given: given or None,
+        help="A graph to take, if a folder has variants. Repeatable.",
+    ),
     click.option("--threads", type=int, metavar="N", help="Threads to use.  [default: all cores]"),
     click.option("--provider", metavar="NAME", help="onnxruntime's provider.  [default: CPU]"),
     click.option(

@@ -11,7 +11,15 @@ from quantcli.targets import target_named
 
 Faults = Iterator[tuple[Keys, str]]
 
-_RUNNING = {"version", "seed", "threads", "provider", "provider_options", "provider_library"}
+_RUNNING = {
+    "version",
+    "graphs",
+    "seed",
+    "threads",
+    "provider",
+    "provider_options",
+    "provider_library",
+}
 _MEASURING = _RUNNING | {"data", "max_samples", "gates", "task"}
 _TABLE_KEYS = {"bits", "threshold", "codec", "block_size"}
 _SELECTING = {"quantize_op_types", "exclude", "operators", "overrides"}
@@ -160,6 +168,9 @@ def _calibration_faults(config: Config) -> Faults:
         yield ("tune", "time_limit"), "has no effect without tuning. Add --tune, or remove it."
     if config.float_type == "float16" and config.tune.enabled:
         yield ("float_type",), "is applied after any search. Tune first, then use the tuned config."
+    mixes = config.bits.weights == 4 and config.bits.activations == "float"
+    if not (config.mixed_widths or mixes):
+        yield ("mixed_widths",), "has no effect without --weight-only --bits 4. Remove it."
     if config.fusion.runtime_operators:
         yield (
             ("fusion", "runtime_operators"),

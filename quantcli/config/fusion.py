@@ -15,6 +15,7 @@ RuleName = Literal[
     "reshapes",
     "shape_arithmetic",
     "common_subexpressions",
+    "repeated_heads",
     "hard_swish",
     "hard_sigmoid",
     "gelu",

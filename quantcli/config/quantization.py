@@ -9,6 +9,8 @@ from quantcli.registry import METHODS, TARGETS, TASKS
 
 RangeObserver = Literal["auto", "abs_max", "min_max", "avg", "percentile", "entropy", "mse"]
 
+Codec = Literal["auto", "abs_max", "log", "row", "block", "codebook", "split"]
+
 
 class Bits(Section):
     """Widths. A single number sets both."""
@@ -56,7 +58,7 @@ class LayerSettings(Section):
     activation_dtype: Literal["uint8", "int8", "auto"] | None = None
     granularity: Literal["channel", "tensor"] | None = None
     block_size: Literal[16, 32, 64, 128, 256] | None = None
-    codec: Literal["auto", "abs_max", "log", "row", "block", "codebook"] | None = None
+    codec: Codec | None = None
     decode_at_load: bool | None = None
 
 

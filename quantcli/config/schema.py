@@ -13,6 +13,7 @@ from quantcli.config.gates import Gates
 from quantcli.config.operators import BY_LOWER_CASE, OPERATORS, from_paddle, operator_name
 from quantcli.config.quantization import (
     Bits,
+    Codec,
     LayerSettings,
     Methods,
     Observer,
@@ -34,6 +35,8 @@ class Config(Section):
     """Every setting of every command."""
 
     version: Literal[1] = 1
+    graphs: tuple[str, ...] = ()
+    """The files to take from a folder that holds several variants."""
     quantize_op_types: Annotated[tuple[Operator, ...], Field(min_length=1)] | None = None
     bits: Bits = Bits()
     threshold: Annotated[float, Field(gt=0)] | None = None
@@ -43,7 +46,9 @@ class Config(Section):
     activation_scales: Literal["static", "dynamic"] = "static"
     granularity: Literal["channel", "tensor"] = "channel"
     block_size: Literal[16, 32, 64, 128, 256] | None = None
-    codec: Literal["auto", "abs_max", "log", "row", "block", "codebook"] = "auto"
+    mixed_widths: bool = True
+    """With 4-bit weights alone and data: a tied table is split, and some layers get 8 bits."""
+    codec: Codec = "auto"
     decode_at_load: bool = False
     """With float activations: the runtime decodes the weights once, and computes in float."""
     mode: Literal["smart", "full"] = "smart"

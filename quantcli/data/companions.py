@@ -1,6 +1,7 @@
 """What an exporter leaves with a model: its metadata, and the files beside it."""
 
 import json
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -14,9 +15,17 @@ if TYPE_CHECKING:  # `batch` checks a job's files without loading onnx
 
 TOKENIZER, TOKENIZER_CONFIG = "tokenizer.json", "tokenizer_config.json"
 PREPROCESSOR, CONFIG = "preprocessor_config.json", "config.json"
-GENAI_CONFIG = "genai_config.json"
+GENAI_CONFIG, GENERATION_CONFIG = "genai_config.json", "generation_config.json"
 CLASS_LISTS = ("labels.txt", "classes.txt")
-NAMES = (TOKENIZER, TOKENIZER_CONFIG, PREPROCESSOR, CONFIG, GENAI_CONFIG, *CLASS_LISTS)
+NAMES = (
+    TOKENIZER,
+    TOKENIZER_CONFIG,
+    PREPROCESSOR,
+    CONFIG,
+    GENAI_CONFIG,
+    GENERATION_CONFIG,
+    *CLASS_LISTS,
+)
 MAX_BYTES = 16 << 20
 
 
@@ -50,6 +59,18 @@ class Companions:
     @property
     def metadata(self) -> dict[str, str]:
         return self.source.model.metadata_props if self.source else {}
+
+    @property
+    def head_size(self) -> int | None:
+        """Of a decoder's attention."""
+        genai, usual = (read_settings(self.find(x)) for x in (GENAI_CONFIG, CONFIG))
+        with suppress(KeyError, TypeError):
+            return int(genai["model"]["decoder"]["head_size"])
+        with suppress(KeyError, TypeError, ZeroDivisionError):
+            return int(
+                usual.get("head_dim") or usual["hidden_size"] // usual["num_attention_heads"]
+            )
+        return None
 
     @cached_property
     def classes(self) -> tuple[tuple[str, ...], str]:

@@ -58,12 +58,15 @@ def open_data(
     return replace(batches, remarks=tuple(dict.fromkeys(reading.remarks)))
 
 
-def open_for(model: Source, source: DataSource, config: Config) -> Batches:
+def open_for(
+    model: Source, source: DataSource, config: Config, inputs: Sequence[InputSpec] | None = None
+) -> Batches:
+    """For the model's own inputs, unless others are given."""
     if isinstance(source, Batches):
         return source
     return open_data(
         source,
-        input_specs(model.model),
+        inputs or input_specs(model.model),
         config.data,
         max_samples=config.max_samples,
         seed=config.seed,

@@ -5,22 +5,23 @@ import itertools
 import json
 import random
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
 
 from quantcli.data.classes import Classes
-from quantcli.data.companions import CONFIG, GENAI_CONFIG, read_settings
 from quantcli.data.labels import labels_in_order
 from quantcli.data.piece import Piece, Reading, sample_list
 from quantcli.data.table import LABEL_HEADINGS, read_table, text_lines
 from quantcli.data.tokenizer import Line, Tokenizer, tokenizer_path
 from quantcli.numerics.arrays import Array
 from quantcli.runtime.samples import InputSpec
+from quantcli.runtime.states import empty_cache
 from quantcli.system.errors import DataError
 
 JSON_LINES = (".jsonl", ".ndjson")
+# What stands for the inputs of a decoder that is fed step by step.
+DECODER_TEXT = (InputSpec("input_ids", np.dtype(np.int64), ("batch", "decoder_tokens")),)
 
 _TEXT_HEADINGS = ("text", "sentence", "sentence1")
 _PAIR_HEADINGS = ("text_pair", "sentence2")
@@ -45,7 +46,7 @@ def read_texts(root: Path, files: Sequence[Path], reading: Reading) -> list[Piec
     lengths = [spec.shape[-1] for spec in inputs if spec.shape and roles[spec.name] == "ids"]
     fixed = next((length for length in lengths if isinstance(length, int)), None)
     path = tokenizer_path(root, reading.settings, reading.companions)
-    continues = "cache" in roles.values()
+    continues = "cache" in roles.values() or reading.inputs == DECODER_TEXT
     tokenizer = Tokenizer(path, reading.settings, fixed, truncates=not continues)
     if continues:
         lines = [window for line in lines for window in tokenizer.windows(line)]
@@ -53,14 +54,14 @@ def read_texts(root: Path, files: Sequence[Path], reading: Reading) -> list[Piec
     if not lines:
         return []
 
-    heads = _head_size(reading) if continues else None
+    heads = reading.companions.head_size if continues else None
 
     def read(rows: Array) -> dict[str, Array]:
         arrays = tokenizer.encode([lines[row] for row in rows])
         return {
             spec.name: arrays[role]
             if (role := roles[spec.name]) in arrays
-            else _empty(spec, len(rows), heads)
+            else empty_cache(spec, len(rows), heads)
             for spec in inputs
         }
 
@@ -154,25 +155,3 @@ def _role(spec: InputSpec, sole: bool) -> str:
             "positions and empty caches. Use .npz files or file.py:function."
         )
     return role
-
-
-def _head_size(reading: Reading) -> int | None:
-    genai, usual = (read_settings(reading.companions.find(x)) for x in (GENAI_CONFIG, CONFIG))
-    with suppress(KeyError, TypeError):
-        return int(genai["model"]["decoder"]["head_size"])
-    with suppress(KeyError, TypeError, ZeroDivisionError):
-        return int(usual.get("head_dim") or usual["hidden_size"] // usual["num_attention_heads"])
-    return None
-
-
-def _empty(spec: InputSpec, rows: int, head_size: int | None) -> Array:
-    """A decoder's cache before its first token, as [batch, heads, 0, head size] or the like."""
-    dims = [dim if isinstance(dim, int) else 0 for dim in (spec.shape or ())[1:]]
-    if len(dims) == 3 and dims[0] and not any(dims[1:]):
-        if head_size is None:
-            raise DataError(
-                f"The model leaves the size of a head open in {spec.name!r}. Put its "
-                f"{GENAI_CONFIG} or {CONFIG} beside it."
-            )
-        dims[-1] = head_size
-    return np.zeros((rows, *dims), spec.dtype)

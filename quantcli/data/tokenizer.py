@@ -96,6 +96,13 @@ class Tokenizer:
         positions = np.maximum(mask.cumsum(axis=1) - 1, 0)
         return {"ids": ids, "mask": mask, "types": types, "positions": positions}
 
+    def decode(self, ids: Sequence[int]) -> str:
+        return str(self._tokenizer.decode(list(ids), skip_special_tokens=True))
+
+    def id_of(self, token: str) -> int | None:
+        found: int | None = self._tokenizer.token_to_id(token)
+        return found
+
     def _tokenized(self, line: Line) -> Any:
         # macOS stores an accent apart from its letter, which most vocabularies do not.
         given = (line.text,) if isinstance(line.text, str) else line.text

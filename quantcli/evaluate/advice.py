@@ -5,7 +5,14 @@ from collections.abc import Iterator, Sequence
 from quantcli.config.schema import Config
 from quantcli.evaluate.gates import outputs_for
 from quantcli.evaluate.latency import is_slower
-from quantcli.evaluate.record import LatencyRecord, Measurements, OutputDrift, TaskRecord, Verdict
+from quantcli.evaluate.record import (
+    GenerationRecord,
+    LatencyRecord,
+    Measurements,
+    OutputDrift,
+    TaskRecord,
+    Verdict,
+)
 from quantcli.evaluate.trust import doubts
 from quantcli.registry import TASKS, load
 
@@ -38,6 +45,7 @@ def damage(measured: Measurements, command: str, config: Config) -> list[str]:
     outputs = measured.drift.outputs if measured.drift else ()
     found = [f"{o.name}: {o.problem}" for o in outputs if o.broken]
     found += _lost(measured.task, surely=True)
+    found = found or _lost_in_cache(measured.generation)
     for output in outputs_for("sqnr_db", outputs):
         worst = output.worst_sqnr_db
         if worst is not None and worst < DAMAGED_BELOW_DB and not _are_ids(output):
@@ -48,6 +56,15 @@ def damage(measured: Measurements, command: str, config: Config) -> list[str]:
     if not found:
         return []
     return [f"The model is probably unusable: {_listed(found)}. {_remedy(command, config)}"]
+
+
+def _lost_in_cache(record: GenerationRecord | None) -> list[str]:
+    if record is None or not record.cached_tokens:
+        return []
+    if record.kl_cached is None:
+        return ["through its own cache, it gives NaN or infinity"]
+    ruined = record.kl_cached > _KL[True]
+    return [f"through its own cache, its KL divergence is {record.kl_cached:.3g}"] * ruined
 
 
 def _are_ids(output: OutputDrift) -> bool:

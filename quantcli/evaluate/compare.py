@@ -3,6 +3,7 @@
 import hashlib
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -17,32 +18,47 @@ from quantcli.evaluate.rows import matched_rows
 from quantcli.evaluate.tally import Tally
 from quantcli.evaluate.tasks.meter import Meter
 from quantcli.evaluate.tasks.task import Task
+from quantcli.numerics.arrays import Array
 from quantcli.runtime.samples import Batch, Origin
 from quantcli.runtime.session import Session
 from quantcli.system.progress import track
+
+TaskOf = Callable[[Batch, Outputs], Task | None]
 
 
 def compare(
     reference: Iterable[Outputs],
     candidate: Session,
     batches: Sequence[Batch],
-    task_of: Callable[[Batch, Outputs], Task | None] = lambda *_: None,
+    task_of: TaskOf = lambda *_: None,
+    *,
+    states: Mapping[str, str] | None = None,
+    **options: Any,
+) -> Measurements:
+    """Measure `candidate` against the reference's outputs for the same `batches`."""
+    pairs = run_beside(reference, candidate, track(batches, "Measuring drift"), states or {})
+    clips = batches.clips if isinstance(batches, Batches) else None
+    return tally(pairs, task_of, clips=clips, **options)
+
+
+def tally(
+    pairs: Iterable[tuple[Outputs, Outputs, Batch]],
+    task_of: TaskOf,
     *,
     origin: Origin = "data",
     metrics: Sequence[Metric] = (),
     seed: int = 0,
     sketches: Sketches | None = None,
-    states: Mapping[str, str] | None = None,
+    clips: Array | None = None,
 ) -> Measurements:
-    """Measure `candidate` against the reference's outputs for the same `batches`.
+    """Add up the reference's and the candidate's outputs for each batch.
 
     `task_of` is asked once, with the first batch. `sketches` are filled in, to count like samples.
     """
     tallies: dict[str, Tally] = {}
     scores, samples, digest = [Sums(2) for _ in metrics], 0, hashlib.sha256()
     task = meter = None
-    running = track(batches, "Measuring drift")
-    for want, got, batch in run_beside(reference, candidate, running, states or {}):
+    for want, got, batch in pairs:
         if not tallies:
             task = task_of(batch, want)
             tallies, meter = (
@@ -59,19 +75,19 @@ def compare(
             sums.add(metric.score(want, got, batch))
         members = members_of(want)
         want, got = matched_rows(want, got, task.unordered if task else ())
-        for name, tally in tallies.items():
-            tally.add(want[name], got.get(name), batch, members.get(name, ()))
+        for name, each in tallies.items():
+            each.add(want[name], got.get(name), batch, members.get(name, ()))
     independent = (
         samples if sketches is None else max(1, sketches.independent() * samples // len(sketches))
     )
-    if isinstance(batches, Batches) and (clips := batches.clips) is not None:
+    if clips is not None:
         independent = min(independent, len(set(clips.tolist())))
     drift = DriftRecord(
         data=origin,
         samples=samples,
         independent_samples=independent,
         digest=None if sketches is None else digest.hexdigest()[:16],
-        outputs=tuple(tally.result(seed, samples / independent) for tally in tallies.values()),
+        outputs=tuple(x.result(seed, samples / independent) for x in tallies.values()),
         metrics=tuple(_mean(m, sums, seed) for m, sums in zip(metrics, scores, strict=True)),
     )
     return Measurements(

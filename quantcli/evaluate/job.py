@@ -44,6 +44,8 @@ class Job:
     metrics: tuple[Metric, ...]
     baseline: Baseline | None
     started: float
+    # The other graphs of its model.
+    siblings: tuple[ir.Model, ...] = ()
 
 
 @dataclass(frozen=True)

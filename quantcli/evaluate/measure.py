@@ -5,34 +5,44 @@ import time
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import replace
+from functools import cached_property
 from itertools import chain
 from pathlib import Path
 
 import onnx_ir as ir
 
+from quantcli.data.companions import Companions
+from quantcli.data.generation import Generation
 from quantcli.data.likeness import Sketches
 from quantcli.evaluate import kernels
 from quantcli.evaluate.compare import compare
+from quantcli.evaluate.decoding import Duet
 from quantcli.evaluate.job import Job
 from quantcli.evaluate.latency import latency_of, measure_latency
 from quantcli.evaluate.outputs import Outputs, Recording, run_outputs
-from quantcli.evaluate.record import KernelRecord, LatencyRecord, Measurements
+from quantcli.evaluate.record import GenerationRecord, KernelRecord, LatencyRecord, Measurements
 from quantcli.evaluate.tasks import recognise
 from quantcli.evaluate.tasks.evidence import Evidence
 from quantcli.evaluate.tasks.task import Task
 from quantcli.evaluate.trust import unused_labels, weak_data
+from quantcli.runtime.decoding import DECODER, Generator, Graph
 from quantcli.runtime.samples import Batch, Origin
 from quantcli.runtime.seeding import is_random, seeded
-from quantcli.runtime.session import Runtime, Session
-from quantcli.runtime.states import recurrent_inputs, state_pairs
+from quantcli.runtime.session import Runtime, Session, input_specs
+from quantcli.runtime.states import is_cache, recurrent_inputs, state_pairs
+from quantcli.system import memory
 from quantcli.system.errors import ConfigError, ModelError
 from quantcli.system.progress import step, track
 from quantcli.system.scratch import working_folder
 
-# A larger model is gone before the candidate is loaded, unless a gate needs both to be timed.
-_TOGETHER_BELOW_BYTES = 1 << 30
+_LARGE_BYTES = 500_000_000
+# A still larger model is not timed beside the candidate, unless a gate needs that.
+_PACKED_BELOW_BYTES = 1 << 30
+_CACHED_TEXTS = 2
 # Outputs beyond this, such as a language model's logits, cost more to keep than the model does.
 _SPOOLED_BELOW_BYTES = 1 << 30
+_UNPACKED = "the original without packed weights, to save memory"
 _APART = "not paired, and without packed weights, to save memory"
 
 
@@ -72,16 +82,20 @@ def open_candidate(model: ir.Model, path: Path | None, runtime: Runtime) -> Iter
 
 
 class Reference:
-    """The original's outputs, and how long it took for them."""
+    """The original's outputs, and how long it takes for them.
+
+    A large one is gone while the candidate's drift is measured, and is loaded again to be timed.
+    """
 
     def __init__(self, job: Job, batches: Sequence[Batch]) -> None:
-        size, gated = job.source.stored_bytes, job.config.gates.max_latency_ratio is not None
-        together = gated or size < _TOGETHER_BELOW_BYTES
-        with step("Loading the original"):
-            session = Session(seeded(job.source.model), job.runtime, packed=together)
-        self.session, self.seconds = session if together else None, session.seconds
+        self._job, size = job, job.source.stored_bytes
+        self._gated = job.config.gates.max_latency_ratio is not None
+        self._packed = self._gated or size < _PACKED_BELOW_BYTES
+        session = self._loaded
+        self.seconds = session.seconds
         self.outputs: Iterable[Outputs] = run_outputs(session, batches)
-        if not together:
+        if size >= _LARGE_BYTES:
+            del self._loaded
             running = run_outputs(session, track(batches, "Running the original"))
             first = next(running)
             self.outputs = chain([first], running)
@@ -90,17 +104,42 @@ class Reference:
             ):
                 self.outputs = Recording(self.outputs)
 
-    def latency(self, job: Job, candidate: Session, batch: Batch) -> LatencyRecord | None:
-        if job.runtime.foreign or job.device != job.runtime:
+    @cached_property
+    def _loaded(self) -> Session:
+        with step("Loading the original"):
+            return Session(seeded(self._job.source.model), self._job.runtime, packed=self._packed)
+
+    @property
+    def _is_timed(self) -> bool:
+        return not self._job.runtime.foreign and self._job.device == self._job.runtime
+
+    def latency(self, candidate: Session, batch: Batch) -> LatencyRecord | None:
+        if not self._is_timed:
             return None
-        if self.session is None:
+        if not self._packed:
             pairs = list(zip(self.seconds, candidate.seconds, strict=False))
             return latency_of(pairs[1:] or pairs, candidate, _APART)
-        gated, elapsed = (
-            job.config.gates.max_latency_ratio is not None,
-            time.monotonic() - job.started,
+        elapsed = time.monotonic() - self._job.started
+        return measure_latency(self._loaded, candidate, batch, elapsed, self._gated)
+
+    def generation(self, candidate: Session, batches: Sequence[Batch]) -> GenerationRecord:
+        companions, inputs = Companions(self._job.source), input_specs(self._job.source.model)
+        first, second = (
+            Generator({DECODER: Graph(session, inputs)}, companions.head_size)
+            for session in (self._loaded, candidate)
         )
-        return measure_latency(self.session, candidate, batch, elapsed, gated)
+        duet = Duet(first, second, Generation(companions, self._job.config.data))
+        return duet.through_cache(batches, self._is_timed, "" if self._packed else _UNPACKED)
+
+
+def _has_cache(model: ir.Model, batch: Batch) -> bool:
+    """Whether it is a decoder that needs nothing but tokens, and whose cache grows from nothing."""
+    caches = [name for name in state_pairs(model).values() if is_cache(name)]
+    others = [name for name in batch.feeds if name not in caches]
+    starts = bool(caches) and not any(batch.feeds[x].size for x in caches if x in batch.feeds)
+    lengths = [spec.shape[-1] for spec in input_specs(model) if spec.name in others and spec.shape]
+    is_free = not any(isinstance(length, int) for length in lengths)
+    return starts and is_free and set(others) <= {"input_ids", "attention_mask", "position_ids"}
 
 
 def measure(
@@ -117,13 +156,16 @@ def measure(
         model, path = seeded(model), None
 
     def task_of(batch: Batch, outputs: Outputs) -> Task | None:
-        made_up = origin == "generated" and job.config.task == "auto"
-        return (
-            None
-            if made_up
-            else task or recognise(Evidence(original, batch, outputs), job.config.task)
-        )
+        nonlocal task
+        if origin == "generated" and job.config.task == "auto":
+            return None
+        task = task or recognise(Evidence(original, batch, outputs), job.config.task)
+        return task
 
+    if is_large := job.source.stored_bytes >= _LARGE_BYTES:
+        memory.release(thorough=True)
+        runtime, device = (replace(x, keeps_memory=False) for x in (job.runtime, job.device))
+        job = replace(job, runtime=runtime, device=device)
     reference = Reference(job, batches)
     with open_candidate(model, path, job.device) as candidate:
         measured = compare(
@@ -137,10 +179,15 @@ def measure(
             sketches=sketches,
             states=state_pairs(original),
         )
-        latency = reference.latency(job, candidate.session, batches[0])
+        few = [task.shortened(x) if task else x for x in batches[:_CACHED_TEXTS]]
+        latency = reference.latency(candidate.session, few[0] if is_large else batches[0])
+        generation = None
+        if measured.task and task and task.decodes and _has_cache(original, few[0]):
+            generation = reference.generation(candidate.session, few)
         measured = measured.model_copy(
             update={
                 "latency": latency,
+                "generation": generation,
                 "kernels": candidate.finish(),
                 "placement": candidate.placement,
             }
@@ -170,11 +217,20 @@ def try_out(
         if reference and not reason:
             with suppress(ModelError):
                 deque(reference.outputs, maxlen=0)
-                latency = reference.latency(job, candidate.session, batches[0])
+                latency = reference.latency(candidate.session, batches[0])
         warning = f"The result loads, but has not been run ({reason}). Give --data to check it."
         return Measurements(
             kernels=candidate.finish(), latency=latency, placement=candidate.placement
         ), [warning] if reason else []
+
+
+def look_at(job: Job) -> tuple[Measurements, list[str]]:
+    """The kernels of the job's own model, or why it does not load."""
+    try:
+        with open_candidate(job.source.model, None, job.device) as loaded:
+            return Measurements(kernels=loaded.finish(), placement=loaded.placement), []
+    except ModelError as error:
+        return Measurements(), [str(error)]
 
 
 def check_original(job: Job, batches: Sequence[Batch]) -> None:

@@ -142,6 +142,8 @@ class TaskRecord(Record):
     kl_interval: Interval | None = None
     perplexity_before: float | None = None
     perplexity_after: float | None = None
+    words_changed: float | None = None
+    """For each word of the original's own output."""
     changed: tuple[ChangedSample, ...] = ()
 
 
@@ -183,6 +185,25 @@ class LatencyRecord(Record):
     note: str = ""
 
 
+class GenerationRecord(Record):
+    """How a decoder does token by token."""
+
+    prompt: str
+    """For an encoder with a decoder, the sample's name."""
+    text_before: str
+    text_after: str
+    prefill: LatencyRecord | None = None
+    """The time to the first token, which includes any encoder's."""
+    decode: LatencyRecord | None = None
+    """The time for each further token."""
+    cached_tokens: int = 0
+    """How many tokens of the texts were fed one at a time, for the following measures."""
+    kl_cached: float | None = None
+    agreement_cached: float | None = None
+    perplexity_cached_before: float | None = None
+    perplexity_cached_after: float | None = None
+
+
 class Verdict(Record):
     """One gate, on one output where it concerns outputs."""
 
@@ -219,6 +240,7 @@ class Measurements(Record):
 
     size_ratio: float | None = None
     task: TaskRecord | None = None
+    generation: GenerationRecord | None = None
     drift: DriftRecord | None = None
     kernels: KernelRecord | None = None
     placement: dict[str, int] | None = None

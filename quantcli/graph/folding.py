@@ -58,8 +58,9 @@ def scaling(value: ir.Value | None, gain: Array, readers: int = 1) -> Edits | No
         return _operand(node, 1, gain) if len(_shape(node.inputs[1]) or "any") > 1 else None
     if is_op(node, "DequantizeLinear"):
         scale, last = constant(node.inputs[1]), len(_shape(first)) - 1
-        fits = scale is not None and scale.shape == gain.shape == (gain.size,) and gain.all()
-        return [(node, 1, gain)] if fits and attribute(node, "axis", 1) == last else None
+        fits = scale is not None and scale.shape[-1:] == gain.shape and gain.all()
+        by_column = attribute(node, "block_size") or attribute(node, "axis", 1) == last
+        return [(node, 1, gain)] if fits and by_column else None
     if is_op(node, "Transpose") and rank >= gain.ndim:
         order = np.argsort(attribute(node, "perm", range(rank - 1, -1, -1)))
         return scaling(first, _trimmed(gain[(None,) * (rank - gain.ndim)].transpose(order)))

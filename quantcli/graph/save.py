@@ -127,6 +127,8 @@ def _check(model: ir.Model, source: Source) -> tuple[str, ...]:
             f"The result fails onnx's checker ({objection}), so nothing was written. "
             "This is a fault of quantcli; please report it."
         )
+    if objection.startswith("No Op registered"):  # one of the runtime's own, which has run it
+        return ()
     return (f"Like {source.path.name}, the result fails onnx's checker: {objection}.",)
 
 

@@ -65,6 +65,11 @@ class ScratchFile:
 _scratch_files: weakref.WeakValueDictionary[Path, ScratchFile] = weakref.WeakValueDictionary()
 
 
+def is_mapped(x: Array) -> bool:
+    """Whether it lies in a file, and so takes no memory to keep."""
+    return isinstance(x, np.memmap) or (isinstance(x.base, np.ndarray) and is_mapped(x.base))
+
+
 class StoredTensor(ir.ExternalTensor):
     """A tensor in a file. Each read maps it anew, so no descriptor or page outlives its use."""
 

@@ -10,6 +10,8 @@ from quantcli.numerics.products import lower_gram
 # Few rows show correlations that are not there, so H is shrunk towards its diagonal: by this much,
 # and by the second number for each input that there is a row for.
 _DAMPING, _SCARCITY = 0.01, 0.25
+# At 4 bits, rounding moves weights so far that a chance correlation does so many times more harm.
+_COARSE = 3
 # A wider layer is taken in parts, since H grows with the square of the width.
 _WIDEST = 6144
 
@@ -42,7 +44,9 @@ def parts(depth: int, partners: Array | None) -> list[Array]:
     return [inputs[part == number] for number in np.unique(part)]
 
 
-def factorise(rows: Array, inputs: Array, centred: bool, threads: int) -> Hessian:
+def factorise(
+    rows: Array, inputs: Array, centred: bool, threads: int, is_coarse: bool = False
+) -> Hessian:
     """For some of the inputs of `rows` [G, R, K]. If `centred`, a bias takes care of the mean."""
     count = rows.shape[1]
     mean = rows.mean(1, keepdims=True)
@@ -53,7 +57,8 @@ def factorise(rows: Array, inputs: Array, centred: bool, threads: int) -> Hessia
     moments = lower_gram(rows, threads)
     moments /= count
     variance = moments.diagonal(axis1=1, axis2=2)
-    ridge = (_DAMPING + _SCARCITY * depth / count) * (variance + 0.1 * variance.mean(1)[:, None])
+    scarcity = _SCARCITY * (_COARSE if is_coarse else 1) * depth / count
+    ridge = (_DAMPING + scarcity) * (variance + 0.1 * variance.mean(1)[:, None])
     ridge += 1e-4 * np.square(mean).mean(2) + 1e-20
     if not centred:
         moments += mean.mT * mean

@@ -24,7 +24,7 @@ class Costs:
     """`plan` is the whole model's, so prices stay the same while a search tries parts of it."""
 
     def __init__(self, plan: Plan, collector: Collector) -> None:
-        self._plan, self._collector = plan, collector
+        self._plan, self._collector, self.decodes = plan, collector, plan.decodes
 
     @cached_property
     def total(self) -> float:
@@ -42,9 +42,9 @@ class Costs:
 
     def _outputs(self, planned: LayerPlan) -> float:
         layer = planned.layer
-        if planned.input is None or not layer.is_plain:
+        if planned.entry is None or not layer.is_plain:
             return 0.0
-        places = self._values(planned.input) / (layer.depth * layer.groups / layer.taps)
+        places = self._values(planned.entry) / (layer.depth * layer.groups / layer.taps)
         strides = math.prod(layer.window.strides) if layer.window else 1
         return places / strides * layer.weights / layer.depth
 
@@ -71,6 +71,11 @@ class Costs:
         if count and self._plan.target.all_integer:
             return math.inf
         return count * self._node(self._values(quantizer), _PASS)
+
+    def of_rotation(self, quantizer: Quantizer, group: int) -> float:
+        """Of a Mul, and a float product with so many inputs between two Reshapes."""
+        product = self._node(self._values(quantizer), group * _FLOAT[0] + _FLOAT[2])
+        return self.of_passes(quantizer, quantizer.nodes_to_scale) + product + 2 * self._node(0, 0)
 
     def of_bypass(self, planned: LayerPlan, channels: int) -> float:
         """Of multiplying so many of the layer's input channels in float, and adding the result."""

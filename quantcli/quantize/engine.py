@@ -3,11 +3,12 @@
 from collections.abc import Collection, Hashable
 from dataclasses import replace
 from functools import cache
+from itertools import chain
 
 import onnx_ir as ir
 
 from quantcli.config.matching import check_patterns
-from quantcli.config.schema import Config
+from quantcli.evaluate.job import Job
 from quantcli.evaluate.tasks.task import Task
 from quantcli.quantize.cost import Costs
 from quantcli.quantize.embedding.finder import find_tables, table_names
@@ -25,21 +26,29 @@ from quantcli.quantize.solve.solver import Solution, Solver
 from quantcli.quantize.statistics.collect import Collector, Observing
 
 
+def _names(model: ir.Model) -> list[str]:
+    return [*(node.name or "" for node in model.graph.all_nodes()), *table_names(model)]
+
+
 class Engine:
     """Methods are given by name."""
 
     def __init__(
-        self, floats: FloatModel, config: Config, observing: Observing, task: Task | None
+        self, floats: FloatModel, job: Job, observing: Observing, task: Task | None
     ) -> None:
+        config = job.config
         self._floats, self._observing, model = floats, observing, floats.model
-        check_patterns(
-            config, [*(n.name or "" for n in model.graph.all_nodes()), *table_names(model)]
-        )
+        self.float_model = model
+        names = (_names(each) for each in (model, *job.siblings))
+        check_patterns(config, chain.from_iterable(names))
         self._tables, self._not_tables = (
             find_tables(model) if floats.target.tables == "decoder" else ([], [])
         )
-        rare = task is not None and task.has_rare_peaks
-        self.settings = replace(resolve_settings(config, model, self._tables), has_rare_peaks=rare)
+        self.settings = resolve_settings(config, model, self._tables)
+        if task is not None:
+            self.settings = replace(
+                self.settings, has_rare_peaks=task.has_rare_peaks, decodes=task.decodes
+            )
         self.settings = self.settings.computing_in_float(floats.limits)
         self.draft = self._draft(self.settings)
         # Raising a layer's precision must not change the graph that the others are observed in.
@@ -52,7 +61,8 @@ class Engine:
             planned.layer.input.name or "" for planned in usual.layers if planned.is_observed
         ]
         tensors += [name for planned in usual.tables for name in planned.static_heads.values()]
-        self._collector = Collector(model, observing, tensors)
+        twins = {leading.tensor: own.tensor for own, leading in usual.twins.items()}
+        self._collector = Collector(model, observing, tensors, twins)
         self.costs = Costs(self.draft, self._collector)
         self._solver = Solver(self._collector, self.costs, observing)
         self._bases: dict[Hashable, ir.Model] = {}
@@ -96,7 +106,8 @@ class Engine:
     def _base(self, solution: Solution) -> ir.Model:
         """The float model with the solution's tables."""
         plan = solution.plan
-        if (key := (plan.opset, *(x.key for x in plan.tables))) not in self._bases:
+        tables = ((x.key, solution.tables[x.table.name]) for x in plan.tables)
+        if (key := (plan.opset, *tables)) not in self._bases:
             floats = self._floats.at(plan.opset)
             self._bases[key] = emit_tables(floats, plan, solution.tables, solution.heads)
         return self._bases[key]
@@ -109,6 +120,6 @@ class Engine:
     def build(self, settings: Settings, methods: Collection[str]) -> ir.Model:
         return self.emit(self.solve(self.plan(settings, methods), methods))
 
-    def tables(self, plan: Plan) -> EmbeddingRecord:
-        records = tuple(self._solver.table(planned).record for planned in plan.tables)
+    def tables(self, plan: Plan, methods: Collection[str] = ()) -> EmbeddingRecord:
+        records = tuple(self._solver.table(planned, methods).record for planned in plan.tables)
         return EmbeddingRecord(tables=records, skipped=(*plan.skipped_tables, *self._not_tables))

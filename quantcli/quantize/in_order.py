@@ -15,7 +15,7 @@ from quantcli.numerics.arrays import Array
 from quantcli.quantize.emit.graph import Emitter
 from quantcli.quantize.methods.method import Method
 from quantcli.quantize.plan.plan import LayerPlan, Plan
-from quantcli.quantize.solve.solver import Solution, Solver
+from quantcli.quantize.solve.solver import Solution, Solver, of_twins
 from quantcli.quantize.statistics.collect import Observing
 from quantcli.quantize.statistics.requests import Rows
 from quantcli.runtime.seeding import seeded
@@ -34,7 +34,7 @@ def solve_in_order(
     """`solution` with its layers. `base` is the float model with the solution's tables."""
     plan, collector = solution.plan, solver.collector
     plans = defaultdict(list)
-    for planned in plan.layers:
+    for planned in (x for x in plan.layers if not x.twin_of):
         plans[planned.layer.name].append(planned)
     storage.spill(base)
     emitter = Emitter(seeded(base), solution)
@@ -57,6 +57,8 @@ def solve_in_order(
                 planned.input, node
             )
             qparams = qparams if whole_bytes else None
+        elif planned.entry:
+            value = emitter.activations.transformed(planned.entry, node)
         assert value is not None
         column, zero = stepper.fetch(value), qparams.zero_point if qparams else 0
         for index, size, count in collector[request].draws:
@@ -97,11 +99,13 @@ def solve_in_order(
             )
             emitter.layers.rewrite(planned, solved)
             advance(1)
-    return replace(solution, layers=layers)
+    return replace(solution, layers=layers | of_twins(plan.layers, layers))
 
 
 def _fuses_exactly(plan: Plan, runtime: Runtime) -> bool:
     """Integer kernels are faster. Other plans need the target's final passes to run correctly."""
+    if plan.quantizers and all(x.scheme.kind == "float" for x in plan.quantizers):
+        return not plan.target.is_foreign
     if plan.is_mixed_width or (plan.target.pair_bound is None and saturates(runtime)):
         return False
     on_integers = [x.fuses or x.dynamic for x in plan.layers]

@@ -1,6 +1,6 @@
 """`calibrate`, from the loaded model to one that is ready to be measured."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 
 from quantcli.config.matching import matches
@@ -19,6 +19,7 @@ from quantcli.quantize.search.levels import Levels, pinned, raised
 from quantcli.quantize.search.methods import choose_methods, requested
 from quantcli.quantize.search.tune import tune
 from quantcli.quantize.search.validation import Validation
+from quantcli.quantize.search.widths import choose_widths, mixes_widths
 from quantcli.quantize.settings import UNQUANTIZED
 from quantcli.quantize.statistics.cache import Cache
 from quantcli.quantize.statistics.collect import Observing
@@ -40,21 +41,29 @@ def quantize(job: Job, samples: Samples) -> tuple[Draft, Config]:
     floats = FloatModel(job, samples.fitting or batches)
     task = floats.task(job) if samples.evaluation else None
     observing = Observing(samples.fitting, job.runtime, config.seed, cache)
-    engine = Engine(floats, config, observing, task)
+    engine = Engine(floats, job, observing, task)
     refusals.check_draft(job, engine.draft, engine.tables(engine.draft), bool(samples.fitting))
 
     # Search. Each trial runs the three stages below, and the evaluation samples play no part.
     validation = _validation(
         job, task if engine.draft.layers or config.tune.enabled else None, samples
     )
-    methods, gains = choose_methods(engine, config, validation)
+    widths: Levels | None = None
+
+    def mix_widths(quick: Collection[str]) -> None:
+        nonlocal widths
+        if validation and mixes_widths(config):
+            widths = choose_widths(job, engine, validation, quick)
+            engine.settings = raised(engine.settings, widths)
+
+    methods, gains = choose_methods(engine, config, validation, mix_widths)
     levels: Levels = {}
     tuned = None
     if config.tune.enabled and validation:
         levels, methods, tuned = tune(job, samples, validation, engine, methods)
 
     plan = engine.plan(raised(engine.settings, levels), methods)  # which collects the statistics
-    solution, tables = engine.solve(plan, methods), engine.tables(plan)
+    solution, tables = engine.solve(plan, methods), engine.tables(plan, methods)
     refusals.check_not_empty(job, plan, tables)
     model = engine.emit(solution)  # which ends with the target's final passes
 
@@ -90,7 +99,7 @@ def quantize(job: Job, samples: Samples) -> tuple[Draft, Config]:
         remarks=samples.fitting.remarks,
         sections={"calibration": record, "embedding": embedding, "fusion": floats.fusion},
     )
-    return draft, pinned(config, engine, methods, levels)
+    return draft, pinned(config, engine, methods, widths, levels)
 
 
 def _given_up(method: MethodRecord) -> MethodRecord:
@@ -114,7 +123,7 @@ def _cache(job: Job, samples: Samples) -> Cache | None:
 def _validation(job: Job, task: Task | None, samples: Samples) -> Validation | None:
     """With too few samples to set any aside, a check on the fitted ones still catches real harm."""
     batches = samples.validation or samples.fitting[:_FEW_BATCHES]
-    searches = requested(job.config)[1] or job.config.tune.enabled
+    searches = requested(job.config)[1] or job.config.tune.enabled or mixes_widths(job.config)
     return Validation(job, task, batches) if task and batches and searches else None
 
 
@@ -124,5 +133,5 @@ def _cautions(job: Job, plan: Plan, record: CalibrationRecord) -> Iterator[str]:
             f"This processor overflows on the weights of the target {job.config.target}, so the "
             "model drifts more here than it will there. Calibrate on a processor with VNNI."
         )
-    if record.samples < _FEW_SAMPLES and plan.quantizers:
+    if record.samples < _FEW_SAMPLES and any(x.is_static for x in plan.quantizers):
         yield f"Ranges were taken from only {record.samples} of the samples; others may be clipped."

@@ -1,6 +1,6 @@
 """Dividing the data of `calibrate`: to fit on, to check choices on, and to report drift on."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from quantcli.config.schema import Config
@@ -11,6 +11,7 @@ from quantcli.data.split import split, without_copies
 from quantcli.evaluate.gates import judge_drift
 from quantcli.evaluate.trust import weak_data
 from quantcli.graph.load import Source
+from quantcli.runtime.samples import InputSpec
 from quantcli.runtime.states import recurrent_inputs
 from quantcli.system.progress import track
 
@@ -40,16 +41,20 @@ def with_holdout(config: Config, has_eval_data: bool) -> Config:
 
 
 def open_samples(
-    model: Source, config: Config, data: DataSource | None, eval_data: DataSource | None
+    model: Source,
+    config: Config,
+    data: DataSource | None,
+    eval_data: DataSource | None,
+    inputs: Sequence[InputSpec] | None = None,
 ) -> Samples:
     """Open and divide the data, without its copies. `max_samples` caps `data` alone."""
     evaluation, states = _NONE, recurrent_inputs(model.model)
     if eval_data is not None:
         uncapped = config.model_copy(update={"max_samples": None})
-        evaluation = replace(open_for(model, eval_data, uncapped), origin="eval_data")
+        evaluation = replace(open_for(model, eval_data, uncapped, inputs), origin="eval_data")
     if data is None:
         return Samples(evaluation=evaluation)
-    given = open_for(model, data, config)
+    given = open_for(model, data, config, inputs)
     sketches = Sketches(track(given, "Reading the data"), states)
     notes = [*given.notes, *weak_data(sketches, "--data")]
     fitting, validation = without_copies(given, sketches), _NONE

@@ -1,6 +1,6 @@
 """The config as each node and each table sees it. It is resolved once, and a search edits it."""
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -41,6 +41,8 @@ class NodeSettings:
     compute_reason: str | None = None
     # The reason is quantcli's own, so it is news even for an operator without weights.
     vetoed: bool = False
+    # It has 8 bits where the config's top level asks for 4.
+    widened: bool = False
 
     @classmethod
     def of(cls, config: Config, names: Collection[str] = (), types: Sequence[str] = ()) -> Self:
@@ -71,6 +73,7 @@ class NodeSettings:
             thorough=own.effort != "fast",
             seed=own.seed,
             float_reason=reason,
+            widened=config.bits.weights == 4 and own.bits.weights == 8,
         )
 
     @property
@@ -88,6 +91,7 @@ class Settings:
     tables: Mapping[str, NodeSettings]
     # The task's: any channel may fire as strongly as others did in calibration.
     has_rare_peaks: bool = False
+    decodes: bool = False
 
     def edited(self, edits: Mapping[str, Mapping[str, Any]]) -> Self:
         """With some fields changed, for the nodes and tables that `edits` names."""
@@ -105,7 +109,7 @@ class Settings:
 
 
 def resolve_settings(
-    config: Config, model: ir.Model, tables: Iterable[Table], spare_heads: bool = True
+    config: Config, model: ir.Model, tables: Sequence[Table], spare_heads: bool = True
 ) -> Settings:
     """With `spare_heads`, a table that is also the output layer does not inherit 4 bits."""
     nodes = {
@@ -119,4 +123,8 @@ def resolve_settings(
         table.name: NodeSettings.of(spared if table.tied else config, table.names, table.types)
         for table in tables
     }
+    for table in (x for x in tables if x.tied and spared is not config):
+        inherits = NodeSettings.of(config, table.names, table.types).weight_bits == 4
+        own = by_table[table.name]
+        by_table[table.name] = replace(own, widened=inherits and own.weight_bits == 8)
     return Settings(target_named(config.target), NodeSettings.of(config), nodes, by_table)

@@ -15,6 +15,7 @@ from quantcli.quantize.solve.activations import SolvedQuantizer
 from quantcli.quantize.solve.solver import Solution, SolvedLayer
 
 _BINS = 64
+_ROTATES = "it spreads the peaks of single channels before the quantizer"
 
 
 def summarise(solution: Solution) -> tuple[tuple[LayerRecord, ...], tuple[ActivationRecord, ...]]:
@@ -25,14 +26,14 @@ def summarise(solution: Solution) -> tuple[tuple[LayerRecord, ...], tuple[Activa
         for quantizer, solved in solution.quantizers.items()
     }
     layers = tuple(_layer(x, solution.layers[x.layer.label], quantizers) for x in plan.layers)
-    ports = {quantizer for planned in plan.layers for quantizer in (planned.input, planned.output)}
+    ports = {quantizer for planned in plan.layers for quantizer in (planned.entry, planned.output)}
     return layers, tuple(
         record for quantizer, record in quantizers.items() if quantizer not in ports
     )
 
 
 def left_in_float(solution: Solution) -> tuple[FloatRecord, ...]:
-    """The layers that the plan leaves, and then the float paths of outlier channels."""
+    """The layers that the plan leaves, and then the small float products that methods add."""
     paths = (
         FloatRecord(
             name=f"{name}_outliers",
@@ -42,7 +43,12 @@ def left_in_float(solution: Solution) -> tuple[FloatRecord, ...]:
         for name, solved in solution.layers.items()
         if solved.outlier_weight is not None
     )
-    return *solution.plan.left_in_float, *paths
+    rotations = (
+        FloatRecord(name=f"{readers[0].layer.name}_rotation", op_type="MatMul", reason=_ROTATES)
+        for quantizer, readers in solution.plan.readers().items()
+        if (transform := solution.quantizers[quantizer].transform) and transform.rotated_rank
+    )
+    return *solution.plan.left_in_float, *paths, *rotations
 
 
 def _layer(
@@ -59,14 +65,14 @@ def _layer(
     )
     entry, exit_ = (
         quantizers[quantizer] if quantizer else None
-        for quantizer in (planned.input, planned.output)
+        for quantizer in (planned.entry if planned.dynamic else planned.input, planned.output)
     )
     noise = sum(10 ** (-part.sqnr_db / 10) for part in (weight, entry, exit_) if part)
     return LayerRecord(
         name=planned.layer.label,
         op_type=planned.layer.op_type,
         weight=weight,
-        input=entry,
+        input=entry if planned.input else None,
         output=exit_,
         sqnr_db=sqnr_db(1.0, noise),
         methods=solved.methods,

@@ -12,6 +12,7 @@ from quantcli.reports.views import (
     embedding,
     fusion,
     gates,
+    generation,
     inspection,
     summary,
     task,
@@ -36,6 +37,7 @@ def title_of(report: Report) -> str:
 def page_of(report: Report) -> Page:
     facts = task.facts(report.task, report.drift) if report.task else []
     facts += summary.facts(report)
+    facts += generation.facts(report.generation) if report.generation else []
     work: list[Block] = []
     if report.embedding:
         work += embedding.blocks(report.embedding)
@@ -52,6 +54,7 @@ def page_of(report: Report) -> Page:
             work += inspection.contents(report.inspection)
         work += inspection.quantization(report.inspection, report.kernels)
     measured = task.blocks(report.task) if report.task else []
+    measured += generation.blocks(report.generation) if report.generation else []
     measured += drift.blocks(report.drift) if report.drift else []
     return Page(
         title_of(report),

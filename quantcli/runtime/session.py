@@ -16,6 +16,7 @@ from quantcli.graph.load import Source, damaged, read
 from quantcli.numerics.arrays import Array
 from quantcli.runtime.providers import CPU, PLUGINS
 from quantcli.runtime.samples import Batch, InputSpec
+from quantcli.system import memory
 from quantcli.system.errors import DataError, ModelError, QuantcliError
 from quantcli.system.threads import cores
 
@@ -24,6 +25,7 @@ _RUNS_KEPT = 500
 # Packing weights for speed makes a private copy of them, which a large model cannot afford.
 _UNPACKED_FROM_BYTES = 1 << 30
 _HUGE_TENSOR_BYTES = 256 << 20
+_RELEASING_FROM_BYTES = 16 << 20
 _SIZE = 32
 
 
@@ -36,6 +38,8 @@ class Runtime:
     # The target that models are meant for, if this machine's integer kernels are not its own.
     foreign: str | None = None
     options: tuple[tuple[str, str], ...] = ()
+    # Whether a session keeps the memory of one run for the next.
+    keeps_memory: bool = True
 
     @property
     def is_cpu(self) -> bool:
@@ -52,6 +56,7 @@ def _options(runtime: Runtime, optimize: bool, entries: Mapping[str, str]) -> or
     options.log_severity_level = _FATAL_ONLY
     # Left to itself, the runtime takes each of the host's physical cores, whatever the limits.
     options.intra_op_num_threads = runtime.threads or cores() * (cores() < (os.cpu_count() or 1))
+    options.enable_cpu_mem_arena = runtime.keeps_memory
     if not optimize:
         options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
     # Idle workers would otherwise spin on the cores that numpy needs between runs.
@@ -87,6 +92,8 @@ class Session:
         self._tensors = [tensor for _, tensor in storage.initializers(model)]  # keeps their files
         sizes = [tensor.nbytes for tensor in self._tensors]
         packed = sum(sizes) < _UNPACKED_FROM_BYTES if packed is None else packed
+        if is_large := sum(sizes) >= _RELEASING_FROM_BYTES:
+            memory.release()
         entries = {
             "disable_prepacking": str(int(not packed)),
             "disable_quant_qdq": str(int(as_written)),
@@ -118,6 +125,8 @@ class Session:
                 f"onnxruntime could not start {runtime.provider}. Check its drivers and libraries, "
                 "or choose another --provider."
             )
+        if is_large:
+            memory.release()
         self.threads, self.seconds = runtime.cores, list[float]()  # of its first runs, and the last
         self.output_names: list[str] = [output.name for output in self._session.get_outputs()]
 

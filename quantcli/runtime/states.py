@@ -3,7 +3,12 @@
 import re
 from collections.abc import Mapping
 
+import numpy as np
 import onnx_ir as ir
+
+from quantcli.numerics.arrays import Array
+from quantcli.runtime.samples import InputSpec
+from quantcli.system.errors import DataError
 
 _NAMED = "quantcli.states"
 _CACHE = re.compile(r"present|past|kv_?cache|key_values?", re.IGNORECASE)
@@ -18,11 +23,29 @@ _MARKS = re.compile(
 )
 
 
+def stem_of(name: str) -> str:
+    """What the names of a state's input and of its output have in common."""
+    return _MARKS.sub("", name).lower()
+
+
+def empty_cache(spec: InputSpec, rows: int, head_size: int | None) -> Array:
+    """A decoder's cache before its first token, as [batch, heads, 0, head size] or the like."""
+    dims = [dim if isinstance(dim, int) else 0 for dim in (spec.shape or ())[1:]]
+    if len(dims) == 3 and dims[0] and not any(dims[1:]):
+        if head_size is None:
+            raise DataError(
+                f"The model leaves the size of a head open in {spec.name!r}. Put its "
+                "genai_config.json or config.json beside it."
+            )
+        dims[-1] = head_size
+    return np.zeros((rows, *dims), spec.dtype)
+
+
 def state_pairs(model: ir.Model) -> dict[str, str]:
     """For each output that is an input's next value, that input."""
 
     def stem(value: ir.Value) -> tuple[str, ir.DataType | None]:
-        return _MARKS.sub("", value.name or "").lower(), value.dtype
+        return stem_of(value.name or ""), value.dtype
 
     named = (v for v in model.graph.inputs if is_cache(v.name or "") or _STATE.search(v.name or ""))
     inputs = {stem(value): value.name or "" for value in named}

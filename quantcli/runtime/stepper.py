@@ -33,7 +33,11 @@ class _Column:
         return item.numpy() if isinstance(item, storage.StoredTensor) else item
 
     def __setitem__(self, index: int, item: Any) -> None:
-        if isinstance(item, np.ndarray) and item.dtype.kind in "fiub":
+        if (
+            isinstance(item, np.ndarray)
+            and item.dtype.kind in "fiub"
+            and not storage.is_mapped(item)
+        ):
             self._bytes += item.nbytes
             if self._bytes > _IN_MEMORY_BYTES and item.nbytes >= storage.STORED_FROM_BYTES:
                 item = storage.store([item], ir.DataType.from_numpy(item.dtype), item.shape)
@@ -55,9 +59,24 @@ class Stepper:
         self._done: set[ir.Node] = set()
         self._open: list[ir.Graph] = []
         self.active = list(batches)
+        self._of_constants: set[ir.Node] = set()
+        for node in model.graph.all_nodes():
+            self._of_constants.update([node] * self._reads_only_constants(node))
         for index, batch in batches.items():
             for value in (v for v in model.graph.inputs if v.name in batch.feeds):
                 self._keep(value)[index] = batch.feeds[value.name or ""]
+
+    def _reads_only_constants(self, node: ir.Node) -> bool:
+        known = (is_constant(v) or v.producer() in self._of_constants for v in node.inputs if v)
+        return bool(node.inputs) and all(known) and not any(subgraphs(node))
+
+    def _is_cheap(self, node: ir.Node | None) -> bool:
+        """It is run again with each reader: the runtime fuses the two, or cannot output it."""
+        if node is None:
+            return False
+        last = node.inputs[-1] if is_op(node, "QuantizeLinear") else None
+        packed = last is not None and last.dtype is not None and last.dtype.bitwidth < 8
+        return is_op(node, "DequantizeLinear") or packed or self._reads_only_constants(node)
 
     def _keep(self, value: ir.Value) -> _Column:
         self._values[value.name or ""] = value
@@ -76,8 +95,10 @@ class Stepper:
         assert condition is not None
         read = [condition, *_read_by(node)]  # for all batches, since later nodes may read them too
         for value in read:
-            read += _read_by(maker) if (maker := value.producer()) and _is_cheap(maker) else ()
-        self._compute([condition, *(value for value in read if not _is_cheap(value.producer()))])
+            read += _read_by(maker) if (maker := value.producer()) and self._is_cheap(maker) else ()
+        self._compute(
+            [condition, *(value for value in read if not self._is_cheap(value.producer()))]
+        )
         taken = self.fetch(condition)
         sides = {index: bool(np.all(taken[index])) for index in outer}
         for side, name in ((True, "then_branch"), (False, "else_branch")):
@@ -100,9 +121,13 @@ class Stepper:
         if not wanted:
             return
         nodes, sources = self._segment(wanted)
-        self._done.update(node for node in nodes if not _is_cheap(node))
+        self._done.update(node for node in nodes if not self._is_cheap(node))
         later = (
-            v for node in nodes if not _is_cheap(node) for v in node.outputs if self._is_needed(v)
+            v
+            for node in nodes
+            if not self._is_cheap(node)
+            for v in node.outputs
+            if self._is_needed(v)
         )
         outputs = list(dict.fromkeys([*wanted, *later]))
         fed = {
@@ -127,7 +152,7 @@ class Stepper:
         def waits(node: ir.Node) -> bool:
             return (
                 any(map(self._is_needed, node.outputs))
-                if _is_cheap(node)
+                if self._is_cheap(node)
                 else node not in self._done
             )
 
@@ -179,16 +204,6 @@ def _read_by(node: ir.Node) -> Iterable[ir.Value]:
     inside = {each.graph for each in inner} | set(subgraphs(node))
     read = (value for each in (node, *inner) for value in each.inputs if value is not None)
     return dict.fromkeys(value for value in read if value.graph not in inside)
-
-
-def _is_cheap(node: ir.Node | None) -> bool:
-    """It is run again with each reader: the runtime fuses the two, or cannot output its result."""
-    if node is None:
-        return False
-    last = node.inputs[-1] if is_op(node, "QuantizeLinear") else None
-    packed = last is not None and last.dtype is not None and last.dtype.bitwidth < 8
-    of_constants = bool(node.inputs) and all(v is None or is_constant(v) for v in node.inputs)
-    return is_op(node, "DequantizeLinear") or packed or (of_constants and not any(subgraphs(node)))
 
 
 def _described(name: str, item: Any) -> onnx.ValueInfoProto:

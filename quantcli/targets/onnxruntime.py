@@ -12,7 +12,7 @@ import onnx_ir as ir
 from quantcli.graph import edit
 from quantcli.graph.activations import absorbed_clamp
 from quantcli.graph.layers import Layer
-from quantcli.numerics.arithmetic import IntType, QParams
+from quantcli.numerics.arithmetic import SMALLEST_SCALE, IntType, QParams
 from quantcli.targets.target import Bias, Target, Traits
 
 OPERATORS = {
@@ -31,6 +31,8 @@ OPERATORS = {
 }
 # The runtime moves a DequantizeLinear down through these.
 _TRANSPARENT = ("MaxPool", "Reshape", "Transpose", "Squeeze", "Unsqueeze", "Slice", "Identity")
+
+_FLOAT16_MAX, _CLOSE = float(np.finfo(np.float16).max), 2.0**-10
 
 _Layers = Mapping[str, bool | None]
 
@@ -73,6 +75,21 @@ def _keep_plain_norms(editor: edit.Editor, layers: _Layers) -> None:
         add = node.inputs[0].producer() if node.inputs and node.inputs[0] else None
         if add and edit.is_op(node, "LayerNormalization") and edit.is_op(add, "Add"):
             add.op_type = "Add" if any(map(edit.is_constant, add.inputs)) else "Sum"
+
+
+def _halve_block_scales(editor: edit.Editor, _: _Layers) -> None:
+    """Store them in float16, which saves half a bit a weight. The runtime casts them at load."""
+    for node in list(editor.model.graph.all_nodes()):
+        if not (edit.is_op(node, "DequantizeLinear") and edit.attribute(node, "block_size")):
+            continue
+        stored, scales = node.inputs[1], edit.constant(node.inputs[1])
+        if stored is None or scales is None or scales.dtype != np.float32:
+            continue
+        halves = scales.clip(-_FLOAT16_MAX, _FLOAT16_MAX).astype(np.float16)
+        if (np.abs(halves - scales) <= _CLOSE * np.abs(scales).max(0) + 2 * SMALLEST_SCALE).all():
+            given = editor.constant(halves, f"{stored.name}_float16")
+            cast = editor.before(node, "Cast", [given], f"{given.name}_cast", to=ir.DataType.FLOAT)
+            node.replace_input_with(1, cast)
 
 
 def _shield(editor: edit.Editor, node: ir.Node) -> None:
@@ -153,7 +170,7 @@ VNNI = Target(
     operators=OPERATORS,
     bias=_bias,
     decodes_at_load=True,
-    final_passes=(add_barriers, _unshare_signed_codes, _keep_plain_norms),
+    final_passes=(add_barriers, _unshare_signed_codes, _keep_plain_norms, _halve_block_scales),
 )
 # Without VNNI, x86 kernels add adjacent uint8 x int8 products in int16, which holds 255 x 128.
 ANY_CPU = replace(VNNI, pair_bound=128)

@@ -114,13 +114,20 @@ def alive(monkeypatch):
         return session
 
     monkeypatch.setattr(measure, "Session", counted)
-    monkeypatch.setattr(measure, "_TOGETHER_BELOW_BYTES", 0)
+    monkeypatch.setattr(measure, "_LARGE_BYTES", 0)
+    monkeypatch.setattr(measure, "_PACKED_BELOW_BYTES", 0)
     return counts
 
 
 def test_each_large_model_is_loaded_once_and_alone(delivering, alive):
     assert delivering(1.1).report.drift.outputs[0].sqnr_db == pytest.approx(20, abs=0.01)
     assert alive == [1, 1]
+
+
+def test_a_middling_model_comes_back_to_be_timed_in_pairs(delivering, alive, monkeypatch):
+    monkeypatch.setattr(measure, "_PACKED_BELOW_BYTES", 1 << 30)
+    latency = delivering(1.1).report.latency
+    assert alive == [1, 1, 2] and latency.pairs >= 5 and not latency.note
 
 
 def test_outputs_that_outweigh_the_model_are_not_kept(delivering, alive, monkeypatch):

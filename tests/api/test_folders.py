@@ -7,7 +7,7 @@ import onnx
 import pytest
 
 import quantcli
-from quantcli.system.errors import DataError, InputError, ModelError
+from quantcli.system.errors import ConfigError, DataError, InputError, ModelError
 from tests.nets import Net, describe
 
 WORDS = [f"w{number}" for number in range(300)]
@@ -86,8 +86,13 @@ def test_nothing_else_is_replaced(folder, name, message):
 
 def test_it_asks_which_graph_is_meant(folder):
     (folder / "model_fp16.onnx").write_bytes(b"")
-    with pytest.raises(ModelError, match=r"model\.onnx, model_fp16\.onnx\. Name the one"):
+    with pytest.raises(ModelError, match=r"model\.onnx, model_fp16\.onnx\. Name .* --graph"):
         calibrate(folder)
+    (folder / "model_fp16.onnx_data").write_bytes(b"")
+    written = calibrate(folder, graphs="model").output
+    assert [x.name for x in written.parent.glob("model*")] == ["model.onnx"]
+    with pytest.raises(ConfigError, match=r"Did you mean 'model\.onnx'"):
+        calibrate(folder, graphs="modle.onnx")
 
 
 def test_an_open_head_size_needs_a_config(folder):

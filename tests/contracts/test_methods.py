@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from quantcli.registry import METHODS
+from tests.decoders import gated_language_model
 from tests.nets import Net
 from tests.quantize.runs import calibrated
 
@@ -38,18 +39,32 @@ def up_to(name, included):
     return {each: index < count for index, each in enumerate(METHODS)}
 
 
+@pytest.fixture
+def case(source, name, tmp_path):
+    """The model and the settings for a method."""
+    if name == "hadamard":
+        return gated_language_model().save(tmp_path), {}
+    return source, {
+        "bits": {"weights": 4, "activations": "float"}
+    } if name == "channel_scales" else {}
+
+
 @pytest.mark.parametrize("name", METHODS)
-def test_it_changes_the_model_does_no_harm_and_is_reported(source, tmp_path, name):
-    without = calibrated(source, tmp_path, "without", methods=up_to(name, False))
-    run = calibrated(source, tmp_path, methods=up_to(name, True))
+def test_it_changes_the_model_does_no_harm_and_is_reported(case, tmp_path, name):
+    source, settings = case
+    without = calibrated(source, tmp_path, "without", methods=up_to(name, False), **settings)
+    run = calibrated(source, tmp_path, methods=up_to(name, True), **settings)
     assert run.output.read_bytes() != without.output.read_bytes()
     assert run.sqnr_db > without.sqnr_db - 0.5
     assert run.methods[name].kept and name not in without.methods
 
 
 @pytest.mark.parametrize("name", METHODS)
-def test_its_statistics_survive_the_cache(source, tmp_path, name):
-    settings = {"methods": up_to(name, True), "cache": tmp_path / "cache"}
+def test_its_statistics_survive_the_cache(case, tmp_path, name):
+    source, settings = (
+        case[0],
+        {"methods": up_to(name, True), "cache": tmp_path / "cache", **case[1]},
+    )
     first, again = (calibrated(source, tmp_path, stem, **settings) for stem in "ab")
     assert again.report.calibration.cache.collected == 0
     assert again.output.read_bytes() == first.output.read_bytes()

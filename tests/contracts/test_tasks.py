@@ -12,8 +12,11 @@ from quantcli.runtime.samples import Batch
 from tests.nets import run
 from tests.tasks import EXAMPLES
 
+# `generation` takes a folder, and is tested in tests/api/test_generation.py.
+NAMES = [name for name in registry.TASKS if name != "generation"]
 
-@pytest.fixture(params=[(k, i) for k in registry.TASKS for i in range(len(EXAMPLES[k]))], ids=str)
+
+@pytest.fixture(params=[(k, i) for k in NAMES for i in range(len(EXAMPLES[k]))], ids=str)
 def example(request):
     name, index = request.param
     return name, EXAMPLES[name][index]()

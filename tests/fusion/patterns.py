@@ -148,6 +148,18 @@ def reshapes(d: Draw) -> str:
     return net.op("Tanh", net.op("Reshape", y, net.const([d.one_of(0, -1), rows, columns])))
 
 
+@pattern("Unsqueeze Expand Reshape")
+def repeated_heads(d: Draw) -> str:
+    net, heads, repeats, size = d.net, d.size(1, 3), d.size(2, 3), d.size(2)
+    x = d.input("batch", heads, "steps", size)
+    batch, steps = (net.op("Gather", net.op("Shape", x), net.const([axis])) for axis in (0, 2))
+    middle = net.const([d.one_of(heads, 1), repeats])
+    spread = net.op("Concat", batch, middle, steps, net.const([size]), axis=0)
+    y = net.op("Expand", net.op("Unsqueeze", x, net.const([d.one_of(2, -3)])), spread)
+    target = net.op("Concat", batch, net.const([heads * repeats]), steps, net.const([size]), axis=0)
+    return net.op("Reshape", y, target)
+
+
 @pattern("Shape Gather Concat")
 def shape_arithmetic(d: Draw) -> str:
     net, heads, width = d.net, d.size(2), d.size(2)

@@ -224,5 +224,5 @@ def test_a_model_that_only_the_runtime_accepts_loads_with_the_objection(tmp_path
     model.graph.value_info.append(row("y"))
     source = load(write(model, tmp_path / "m.onnx"))
     with staged(source.model, tmp_path / "out.onnx", source) as result:
-        assert "SimplifiedLayerNormalization" in result.warnings[0]
+        assert "SimplifiedLayerNormalization" in source.objection and not result.warnings
         np.testing.assert_array_equal(output_of(result.path), output_of(source.path))

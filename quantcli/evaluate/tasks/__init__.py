@@ -8,7 +8,7 @@ from quantcli.evaluate.tasks.task import Task
 from quantcli.system.errors import ConfigError
 
 
-def recognise(evidence: Evidence, name: str = "auto") -> Task:
+def recognise(evidence: Evidence, name: str = "auto", is_named: bool = True) -> Task:
     """The first task that takes the model for its own, or the one that the user names."""
     if name == "auto":
         found = (registry.load(entry).recognise(evidence) for entry in registry.TASKS.values())
@@ -16,7 +16,7 @@ def recognise(evidence: Evidence, name: str = "auto") -> Task:
         return task
     kind: type[Task] = registry.load(registry.TASKS[name])
     if named := kind.recognise(evidence) or kind.recognise(replace(evidence, forced=True)):
-        named.reason = "it was named with --task"
+        named.reason = "it was named with --task" if is_named else named.reason
         return named
     shapes = ", ".join(f"{k} {list(x.shape)}" for k, x in list(evidence.results.items())[:4])
     raise ConfigError(

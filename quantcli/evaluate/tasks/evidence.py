@@ -108,7 +108,8 @@ class Evidence:
             for x in read
             if (tensor := origins[x].stored.const_value) is not None
         )
-        return {shape[0] for shape in shapes if len(shape) == 2}
+        # A table that a head shares may be stored transposed.
+        return {size for shape in shapes if len(shape) == 2 for size in (shape[0], max(shape))}
 
 
 def is_probability(x: Array) -> bool:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any, Self
 
@@ -14,9 +15,10 @@ from quantcli.evaluate.tasks.evidence import Evidence, log_softmax, unpadded
 from quantcli.evaluate.tasks.task import Finding, Loss, Task
 from quantcli.numerics.arrays import Array
 from quantcli.runtime.samples import Batch
+from quantcli.runtime.states import is_cache
 
 _SMALLEST_VOCABULARY = 64
-_TOKENS_AT_ONCE = 64
+_TOKENS_AT_ONCE, _SHORT = 64, 80
 # A masked model mostly repeats its input, and has no next token to be perplexed by.
 _REPEATS = 0.5
 
@@ -31,6 +33,9 @@ class LanguageModel(Task):
         ids = evidence.batch.feeds[name] if name else np.zeros(0)
         causal = ids.shape == x.shape[:2] and (x.argmax(2) == ids).mean() < _REPEATS
         self._ids = name if causal or evidence.states else None
+        self.decodes = self._ids is not None
+        shapes = [v.shape for v in evidence.model.graph.inputs if v.name == name and v.shape]
+        self._has_free_length = not any(isinstance(shape[-1], int) for shape in shapes)
 
     @classmethod
     def recognise(cls, evidence: Evidence) -> Self | None:
@@ -50,10 +55,10 @@ class LanguageModel(Task):
         for index, kept in enumerate(unpadded(batch, a.shape)):
             known = ids is not None and ids.shape == a.shape[:2]
             following = ids[index][kept][1:] if ids is not None and known else np.zeros(0, int)
-            yield _finding(a[index], b[index], np.flatnonzero(kept), following)
+            yield token_finding(a[index], b[index], np.flatnonzero(kept), following)
 
     def summary(self, sums: Sums, details: Sequence[Any], seed: int) -> dict[str, Any]:
-        _, tokens, kl, before, after, predicted = sums.total
+        _, tokens, kl, before, after, predicted, *_ = sums.total
         found = {
             "kl": kl / max(tokens, 1),
             "kl_interval": sums.interval(lambda _, n, x, *__: x / n, seed),
@@ -63,13 +68,23 @@ class LanguageModel(Task):
             found["perplexity_after"] = math.exp(min(after / predicted, 700))
         return found
 
+    def shortened(self, batch: Batch) -> Batch:
+        if self._ids is None or not self._has_free_length:
+            return batch
+        shape = batch.feeds[self._ids].shape
+        feeds = {k: x[:, :_SHORT] if x.shape == shape else x for k, x in batch.feeds.items()}
+        starts = all(
+            x.size == 0 for name, x in batch.feeds.items() if is_cache(name) and x.ndim > 2
+        )
+        return replace(batch, feeds=feeds) if starts else batch
+
     def own_loss(self, want: Outputs, got: Outputs, batch: Batch) -> list[Loss]:
         """Half the KL, which is on the scale of the other tasks' losses."""
         _, tokens, kl, *_ = np.sum([x.counts for x in self.findings(want, got, batch)], 0)
         return [(tokens, kl / 2)]
 
 
-def _finding(want: Array, got: Array, positions: Array, following: Array) -> Finding:
+def token_finding(want: Array, got: Array, positions: Array, following: Array) -> Finding:
     kl, best, surprise = np.zeros(len(positions)), np.zeros((2, len(positions)), int), np.zeros(2)
     for start in range(0, len(positions), _TOKENS_AT_ONCE):
         part = slice(start, start + _TOKENS_AT_ONCE)

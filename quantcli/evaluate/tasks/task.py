@@ -46,6 +46,8 @@ class Task:
     doubtful_below: ClassVar = 0.9
     # Its answers are peaks that most samples lack, so calibration sees few channels at full height.
     has_rare_peaks: ClassVar = False
+    # The model writes one token after another.
+    decodes = False
     # Where the task's output is one score, the value above which it says yes.
     threshold: float | None = None
 
@@ -78,6 +80,10 @@ class Task:
     def own_loss(self, want: Outputs, got: Outputs, batch: Batch) -> list[Loss]:
         """Signal and noise of what the task reads: smooth, where its agreement moves in steps."""
         return []
+
+    def shortened(self, batch: Batch) -> Batch:
+        """A part of `batch` that shows the loss as well, for a search that runs it many times."""
+        return batch
 
     def can_read(self, want: Outputs, got: Outputs) -> bool:
         return all(

@@ -10,6 +10,7 @@ from quantcli.fusion.rules import (
     linear,
     norms,
     padding,
+    repeats,
     runtime,
     sequence,
     tidy,
@@ -18,6 +19,7 @@ from quantcli.fusion.rules import (
 RULES: tuple[Rule, ...] = (
     *tidy.RULES,
     *constants.RULES,
+    *repeats.RULES,
     *activations.RULES,
     *norms.RULES,
     *sequence.RULES,

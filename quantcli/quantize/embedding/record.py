@@ -36,6 +36,8 @@ class TableRecord(Record):
     heads: tuple[HeadRecord, ...]
     codec: str
     bits: int
+    wide_rows: int | None = None
+    """How many rows of a split table have 8 bits."""
     block_size: int | None
     """How many values share a scale; missing where the table has no scales of its own."""
     standardised: bool

@@ -1,6 +1,6 @@
 """Encoding a table, a chunk at a time, and measuring how far its decoded form is from it."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -55,13 +55,13 @@ def scale_spread(coding: Coding, scales: Array | None) -> ScalesRecord | None:
     return ScalesRecord(count=steps.size, min=low, median=float(median), max=high)
 
 
-def neighbour_recall(table: Table, coding: Coding, seed: int) -> float | None:
+def neighbour_recall(table: Table, decoded: Callable[[Array], Array], seed: int) -> float | None:
     """The share of sampled rows' nearest neighbours that are still their nearest once decoded."""
-    rows = table.rows(sample_ids(table, min(_SEARCHED_ROWS * table.width, _SEARCHED_VALUES), seed))
-    rows = rows[rows.any(axis=1)]
-    if table.flat or len(rows) <= 2 * _NEIGHBOURS:
+    ids = sample_ids(table, min(_SEARCHED_ROWS * table.width, _SEARCHED_VALUES), seed)
+    ids = ids[table.rows(ids).any(axis=1)]
+    if table.flat or len(ids) <= 2 * _NEIGHBOURS:
         return None
-    before, after = _similarities(rows), _similarities(coding.decode(coding.encode(rows)))
+    before, after = _similarities(table.rows(ids)), _similarities(decoded(ids))
     found = np.argpartition(after, -_NEIGHBOURS, axis=1)[:, -_NEIGHBOURS:]
     # Judged by similarity and not by index, so that swapping two equal rows is no loss.
     needed = np.partition(before, -_NEIGHBOURS, axis=1)[:, -_NEIGHBOURS, None]

@@ -1,5 +1,7 @@
 """Running a decoder in onnxruntime on a sample of ids, which needs only those rows in float."""
 
+from collections.abc import Callable
+
 import numpy as np
 import onnx_ir as ir
 
@@ -19,14 +21,19 @@ _NOISE_FACTOR, _ROUNDING = 1.5, 2.0**-15
 
 
 def check_decoder(
-    model: ir.Model, stored: Stored, lookup: Reader, mask: Array | None, decoded: ir.Value
+    model: ir.Model,
+    stored: Stored,
+    lookup: Reader,
+    mask: Array | None,
+    decoded: ir.Value,
+    promise: Callable[[Array], Array],
 ) -> None:
-    """Raise unless `decoded` is as close to the original lookup as the codec promises."""
-    table, coding, ids = stored.table, stored.coding, lookup.node.inputs[1]
+    """Raise unless `decoded` is as close to the original lookup as the rows of `promise` are."""
+    table, ids = stored.table, lookup.node.inputs[1]
     assert ids is not None
     picked = sample_ids(table, _SAMPLED_VALUES)
     original = table.rows(picked)
-    promised = coding.decode(coding.encode(original))
+    promised = promise(picked)
     if table.flat:  # the first value of each block
         picked, original, promised = picked * table.width, original[:, :1], promised[:, :1]
     if mask is not None:

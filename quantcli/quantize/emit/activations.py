@@ -10,6 +10,7 @@ from quantcli.numerics.arithmetic import QParams
 from quantcli.quantize.plan.plan import Quantizer
 from quantcli.quantize.solve.activations import SolvedQuantizer
 from quantcli.quantize.solve.solver import integer_tensor
+from quantcli.quantize.transforms.transform import GROUP, ROTATION, Transform
 
 
 class Activations:
@@ -21,6 +22,8 @@ class Activations:
         self._editor, self.quantizers = editor, quantizers
         self._values = {value.name: value for value in edit.values(editor.model)}
         self._codes: dict[tuple[Quantizer, ir.Graph | None], ir.Value] = {}
+        self._unquantized: dict[tuple[Quantizer, ir.Graph | None], ir.Value] = {}
+        self._rotation: ir.Value | None = None
         self._places = {node: place for place, node in enumerate(editor.model.graph.all_nodes())}
         self._parameters: dict[QParams, list[ir.Value]] = {}
         # The Mul and Add nodes that apply transforms, which a neighbour may be able to absorb.
@@ -51,6 +54,13 @@ class Activations:
                 first, "QuantizeLinear", inputs, f"{quantizer.tensor}_q"
             )
         return self._codes[key]
+
+    def transformed(self, quantizer: Quantizer, reader: ir.Node) -> ir.Value:
+        """The float tensor in transformed units, where it has no static scale."""
+        if (key := (quantizer, reader.graph)) not in self._unquantized:
+            first = self._first_reader(quantizer, reader)
+            self._unquantized[key] = self._transformed(quantizer, first)
+        return self._unquantized[key]
 
     def _first_reader(self, quantizer: Quantizer, reader: ir.Node) -> ir.Node:
         """Readers are not rewritten in the order in which they run."""
@@ -110,7 +120,19 @@ class Activations:
                 reader.prepend(node)
                 self.affine_nodes.append(node)
                 value = node.outputs[0]
-        return value
+        return self._rotated(value, transform, reader) if transform.rotated_rank else value
+
+    def _rotated(self, value: ir.Value, transform: Transform, reader: ir.Node) -> ir.Value:
+        editor, stem, width = self._editor, f"{reader.name}_rotation", len(transform.scale)
+        kept = [0] * (transform.rotated_rank - 1)
+        self._rotation = self._rotation or editor.constant(ROTATION, "rotation")
+        grouped, whole = (
+            editor.constant(np.array([*kept, *last], np.int64), f"{stem}_shape")
+            for last in ([width // GROUP, GROUP], [width])
+        )
+        value = editor.before(reader, "Reshape", [value, grouped], f"{stem}_groups")
+        value = editor.before(reader, "MatMul", [value, self._rotation], stem)
+        return editor.before(reader, "Reshape", [value, whole], f"{stem}_rows")
 
     def _qparams(self, quantizer: Quantizer) -> list[ir.Value]:
         qparams = self.quantizers[quantizer].qparams

@@ -11,6 +11,7 @@ from quantcli.graph.folding import fold
 from quantcli.numerics.arithmetic import QParams
 from quantcli.quantize.embedding.decoder import decode_lookup
 from quantcli.quantize.embedding.head import rewrite_head
+from quantcli.quantize.embedding.split import joined
 from quantcli.quantize.embedding.stored import Stored
 from quantcli.quantize.embedding.verify import check_decoder
 from quantcli.quantize.embedding.writer import Writer
@@ -30,12 +31,14 @@ def emit_tables(
     for table in (planned.table for planned in plan.tables):
         solved = tables[table.name]
         parts = {k: editor.constant(x, f"{table.name}_{k}") for k, x in solved.parts.items()}
+        if "places" in parts:
+            parts = joined(Writer(editor, model.graph[0]), parts, table.width)
         stored = Stored(table, solved.coding, solved.peak, **parts)
         for lookup, mask in zip(table.lookups, table.lookup_masks, strict=True):
             lookup = replace(lookup, node=nodes[lookup.node.name])
             write = Writer(editor, lookup.node)
             decoded = decode_lookup(write, stored, lookup, mask)
-            check_decoder(model, stored, lookup, mask, decoded)
+            check_decoder(model, stored, lookup, mask, decoded, solved.decoded)
             write.replace_anchor(decoded)
         for head in table.tied:
             head, qparams = (

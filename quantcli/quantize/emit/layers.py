@@ -33,6 +33,8 @@ class Layers:
         if layer.bias_add is not None:
             self._drop(self._nodes[layer.bias_add.name or ""], node)
         addend = self._normalise_gemm(node, planned) if node.op_type == "Gemm" else None
+        if planned.entry and not planned.input:
+            node.replace_input_with(0, self._activations.transformed(planned.entry, node))
         if planned.dynamic:
             self._scale_at_run_time(node, planned, solved)
         else:
@@ -154,14 +156,14 @@ class Layers:
         return editor.before(node, "DequantizeLinear", inputs, stem, axis=0)
 
     def _outlier_product(self, node: ir.Node, planned: LayerPlan, weight: Array) -> ir.Value:
-        assert planned.input is not None
-        transform = self._activations.quantizers[planned.input].transform
+        assert planned.entry is not None
+        transform = self._activations.quantizers[planned.entry].transform
         assert transform is not None
         editor, stem = self._editor, f"{node.name}_outliers"
-        key = planned.input, node.graph
+        key = planned.entry, node.graph
         if key not in self._shared:
             inputs = [
-                self._activations.original(planned.input),
+                self._activations.original(planned.entry),
                 editor.constant(transform.outliers, stem),
             ]
             self._shared[key] = editor.before(node, "Gather", inputs, stem, axis=-1)
@@ -190,6 +192,8 @@ class Layers:
         node.resize_inputs(3)
         for index, value in enumerate((codes, self._codes(node, planned, solved), zero_point)):
             node.replace_input_with(index, value)
+        if solved.outlier_weight is not None:
+            self._follow(node, "Add", self._outlier_product(node, planned, solved.outlier_weight))
         if solved.bias is not None:
             self._follow(node, "Add", editor.constant(solved.bias.reshape(shape), stem))
         self._follow(node, "Mul", scale)

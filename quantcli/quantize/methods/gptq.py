@@ -4,21 +4,30 @@ This is GPTQ (Frantar et al. 2022) in the form of LDLQ (Chee et al. 2023), which
 of the Hessian H = X^T X: q_k = round(w_k + sum over j < k of U[j, k] (w_j - q_j)).
 """
 
+from collections.abc import Iterable
+
 import numpy as np
 
 from quantcli.numerics.arrays import Array
 from quantcli.numerics.hessian import Hessian
-from quantcli.quantize.methods.method import Problem, Rounding
+from quantcli.quantize.methods.method import Rounding
 from quantcli.quantize.solve.weights import WeightQParams
 
 _BLOCK = 64
 
 
 class Gptq(Rounding):
-    def round(self, problem: Problem, qparams: WeightQParams) -> Array:
-        codes = np.empty(problem.matrix.shape, qparams.scheme.type.container)
-        for hessian in problem.hessians():
-            codes[:, hessian.order[::-1]] = _round(problem.matrix, qparams, hessian)
+    def importance(self, depth: int, hessians: Iterable[Hessian]) -> Array:
+        """The part of an input's variance that those rounded after it cannot stand in for."""
+        found = np.empty(depth, np.float32)
+        for hessian in hessians:
+            found[hessian.order] = np.square(hessian.lower.diagonal(axis1=1, axis2=2)).sum(0)
+        return found
+
+    def round(self, matrix: Array, qparams: WeightQParams, hessians: Iterable[Hessian]) -> Array:
+        codes = np.empty(matrix.shape, qparams.scheme.type.container)
+        for hessian in hessians:
+            codes[:, hessian.order[::-1]] = _round(matrix, qparams, hessian)
         return codes
 
 

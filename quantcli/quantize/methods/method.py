@@ -67,8 +67,15 @@ class Inputs:
     """
 
     def __init__(
-        self, exact: Array, seen: Array | None, flat: Array | None, centred: bool, threads: int
+        self,
+        exact: Array,
+        seen: Array | None,
+        flat: Array | None,
+        centred: bool,
+        threads: int,
+        is_coarse: bool = False,
     ) -> None:
+        self._is_coarse = is_coarse
         self.exact, self.seen, self.flat, self._centred = exact, seen, flat, centred
         self.threads = threads
         self._hessian: Hessian | None = None
@@ -78,7 +85,9 @@ class Inputs:
         for inputs in parts(rows.shape[2], partners):
             if self._hessian is None or len(self._hessian.order) < rows.shape[2]:
                 self._hessian = None  # before the next takes as much memory
-                self._hessian = factorise(rows, inputs, self._centred, self.threads)
+                self._hessian = factorise(
+                    rows, inputs, self._centred, self.threads, self._is_coarse
+                )
             yield self._hessian
 
 
@@ -115,7 +124,11 @@ class Rounding(Fitting, ABC):
     """After the weight's scales are chosen: picks its codes."""
 
     @abstractmethod
-    def round(self, problem: Problem, qparams: WeightQParams) -> Array:
+    def importance(self, depth: int, hessians: Iterable[Hessian]) -> Array:
+        """What a rounding error costs at each of the K inputs, for the choice of scales."""
+
+    @abstractmethod
+    def round(self, matrix: Array, qparams: WeightQParams, hessians: Iterable[Hessian]) -> Array:
         """The codes, as [G, K, N]."""
 
 

@@ -26,6 +26,7 @@ class Outliers(Transforming):
             region, methods = plain.region, (*plain.methods, self.name)
             counts = [count for count in _COUNTS if count <= _MOST_CHANNELS * region.size]
             dense = all(planned.layer.is_dense for planned in layers[quantizer])
+            dense &= quantizer.scheme.kind != "float"
             if not counts or not dense or quantizer.at_source or len(region.channels) > 1:
                 continue
             if plain not in self.known:

@@ -31,20 +31,23 @@ class Sequential(Refitting):
         seen, matrix = problem.inputs.seen, problem.matrix.copy()
         assert seen is not None
         some = slice(None, None, -(-matrix.shape[2] // _COLUMNS))
-        error, weights, pull = _errors(problem, some)
-        half, whole = seen.shape[1] // 2, pull if some.step == 1 else None
+        error, _, pull = sampled = _errors(problem, some)
+        half, whole = seen.shape[1] // 2, sampled if some.step == 1 else None
+        threads = problem.inputs.threads
         for hessian in problem.hessians():
             rows = seen.take(hessian.order, 2)
-            rows -= rows.mean(1, keepdims=True)
+            if problem.planned.takes_bias:
+                rows -= rows.mean(1, keepdims=True)
             first = hessian.solve(rows[:, :half].mT @ pull[:, :half])
             moved = rows @ (first + hessian.solve(rows[:, half:].mT @ pull[:, half:]))
             gain = np.vdot(moved, error) + 1e-30
             held = 4 * np.vdot(rows[:, half:] @ first, error[:, half:]) / gain
-            step = gain / (np.vdot(moved, moved * weights) + 1e-30)
             if held >= _LEAST_SHARE:
-                whole = _errors(problem, slice(None))[2] if whole is None else whole
-                change = hessian.solve(product(rows.mT, whole, problem.inputs.threads))
-                matrix[:, hessian.order] += np.float32(min(held, 1) * min(step, 1)) * change
+                whole = _errors(problem, slice(None)) if whole is None else whole
+                change = hessian.solve(product(rows.mT, whole[2], threads))
+                if whole[1].shape[2] > 1:
+                    change *= _steps(product(rows, change, threads), *whole[:2])
+                matrix[:, hessian.order] += np.float32(min(held, 1)) * change
         return matrix
 
     def correct(self, problem: Problem, rounded: Array, earlier: Array) -> Array:
@@ -62,6 +65,14 @@ class Sequential(Refitting):
         return np.asarray(earlier + left / (weights.sum(1, keepdims=True) + _PRIOR_ROWS))
 
 
+def _steps(moved: Array, error: Array, weights: Array) -> Array:
+    """The best share of each output's change. H weighs all rows alike, so an output that is active
+    on a few unusual rows would overshoot."""
+    gain = np.einsum("grn,grn->gn", moved, error)
+    size = np.einsum("grn,grn,grn->gn", moved, moved, weights)
+    return np.asarray((gain / (size + 1e-30)).clip(0, 1)[:, None])
+
+
 def _errors(problem: Problem, columns: slice) -> tuple[Array, Array, Array]:
     """For these outputs: the weighted E, its weights, and E over each output's total weight."""
     inputs, matrix = problem.inputs, np.ascontiguousarray(problem.matrix[..., columns])
@@ -74,7 +85,8 @@ def _errors(problem: Problem, columns: slice) -> tuple[Array, Array, Array]:
         output = problem.output[..., columns] - error / 2
         weights = np.square(slope(_restored(problem, output, columns)))
     share = weights.mean(1, keepdims=True) + _PRIOR_ROWS / count
-    error -= (weights * error).mean(1, keepdims=True) / share
+    if problem.planned.takes_bias:
+        error -= (weights * error).mean(1, keepdims=True) / share
     error *= weights
     return error, weights, error / (share * count)
 

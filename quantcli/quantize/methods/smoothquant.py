@@ -41,7 +41,7 @@ class Equalisation(Transforming):
 
 def _requests(plan: Plan) -> dict[Quantizer, Channels]:
     """The statistics of each quantizer whose neighbours could all take a transform."""
-    fixed = {port for x in plan.layers if not x.is_adaptable for port in (x.input, x.output)}
+    fixed = {port for x in plan.layers if not x.is_adaptable for port in (x.entry, x.output)}
     return {
         quantizer: Channels(quantizer.tensor, quantizer.axis)
         for quantizer in plan.quantizers

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 import onnx_ir as ir
 
+from quantcli.config.quantization import Observer
 from quantcli.graph.activations import spectrum_reader
 from quantcli.graph.edit import is_constant, is_op
 from quantcli.graph.layers import Layer, read_layer, stored_layers
@@ -46,6 +47,17 @@ class Choice:
         signed = target.symmetric or block is None or own.weight_bits != 4
         bound = target.pair_bound if on_integers and own.weight_bits == 8 and not block else None
         return WeightScheme(IntType(own.weight_bits, signed), per_channel, block, bound)
+
+    @property
+    def unfixed_scheme(self) -> ActivationScheme | None:
+        """For an input that has no static scale, but whose channels are worth rescaling."""
+        own = self.settings
+        if self.dynamic and self.layer.is_plain:
+            return ActivationScheme(8, "uint8", own.observer, None, "dynamic")
+        alone = own.activation_bits is None and self.layer.is_dense and not own.at_load
+        if alone and own.per_channel and (own.weight_bits == 4 or own.widened):
+            return ActivationScheme(16, "uint8", Observer(), None, "float")
+        return None
 
     def is_decoded_at_load(self, weights: WeightScheme, target: Target) -> bool:
         if (

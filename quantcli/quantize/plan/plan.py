@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable
 from dataclasses import dataclass, field
+from typing import Literal
 
 from quantcli.config.quantization import Observer
 from quantcli.graph.activations import Demand
@@ -19,12 +20,16 @@ PER_CHANNEL_OPSET, _OTHER_WIDTHS_OPSET = 13, 21
 
 @dataclass(frozen=True)
 class ActivationScheme:
-    """The settings that decide an activation's quantization parameters."""
+    """The settings that decide an activation's quantization parameters.
+
+    Only a `static` tensor has them in the model. Methods may rescale the channels of the others.
+    """
 
     bits: int
     dtype: str
     observer: Observer
     threshold: float | None
+    kind: Literal["static", "dynamic", "float"] = "static"
 
 
 @dataclass(frozen=True)
@@ -63,14 +68,18 @@ class Quantizer:
     def useful(self) -> Span:
         return self.demand.useful
 
+    @property
+    def is_static(self) -> bool:
+        return self.scheme.kind == "static"
+
 
 @dataclass(frozen=True)
 class LayerPlan:
-    """A layer to quantize. With no input quantizer, its input is float or scaled at run time."""
+    """A layer to quantize."""
 
     layer: Layer
     weights: WeightScheme
-    input: Quantizer | None
+    entry: Quantizer | None
     output: Quantizer | None
     dynamic: bool
     # The target is expected to run it on an integer kernel, with static scales.
@@ -80,6 +89,21 @@ class LayerPlan:
     shared: bool
     # The runtime decodes the weight when it loads the model, and then has a float layer.
     at_load: bool
+    # Methods may give it a bias. In a decoder, the Add for a new one costs more than it gains.
+    takes_bias: bool = True
+    # Its only other reader is a twin, which takes its solution.
+    leads: bool = False
+    twin_of: "LayerPlan | None" = None
+
+    @property
+    def input(self) -> Quantizer | None:
+        """The `entry`, unless the input is float or scaled at run time."""
+        return self.entry if self.entry and self.entry.is_static else None
+
+    @property
+    def has_blocks_beside(self) -> bool:
+        """Whether it has 4-bit weights and float activations, or is among such layers."""
+        return self.entry is not None and self.entry.scheme.kind == "float"
 
     @property
     def is_observed(self) -> bool:
@@ -87,7 +111,7 @@ class LayerPlan:
 
     @property
     def is_adaptable(self) -> bool:
-        return self.layer.is_plain and not self.shared
+        return self.layer.is_plain and (self.leads or not self.shared)
 
 
 @dataclass(frozen=True)
@@ -110,6 +134,8 @@ class TablePlan:
     table: Table
     settings: NodeSettings
     static_heads: dict[str, str]
+    # For a table that is split, or that the choice of widths may split, its head's input.
+    hidden: str | None = None
 
     @property
     def key(self) -> Hashable:
@@ -129,19 +155,21 @@ class Plan:
     # Sets of quantizers that must have the same parameters.
     ties: tuple[tuple[Quantizer, ...], ...] = ()
     left_in_float: tuple[FloatRecord, ...] = ()
+    # The model is run for one token at a time.
+    decodes: bool = False
 
     @property
     def key(self) -> Hashable:
         """Equal for plans of one model that give the same solution."""
         layers = (
-            (x.layer.label, x.weights, x.input, x.output, x.dynamic, x.at_load) for x in self.layers
+            (x.layer.label, x.weights, x.entry, x.output, x.dynamic, x.at_load) for x in self.layers
         )
         return *layers, *(x.name for x in self.operators), *(x.key for x in self.tables)
 
     @property
     def is_mixed_width(self) -> bool:
         """Whether it has blocks, or any width but 8 bits."""
-        widths = {x.scheme.bits for x in self.quantizers}
+        widths = {x.scheme.bits for x in self.quantizers if x.is_static}
         widths |= {x.weights.type.bits for x in self.layers}
         return bool(widths - {8}) or any(planned.weights.block_size for planned in self.layers)
 
@@ -150,9 +178,15 @@ class Plan:
         """The oldest opset that can express it."""
         return _OTHER_WIDTHS_OPSET if self.is_mixed_width else PER_CHANNEL_OPSET
 
+    @property
+    def twins(self) -> dict[Quantizer, Quantizer]:
+        """The input of each twin, with its leader's."""
+        pairs = ((x.entry, x.twin_of.entry) for x in self.layers if x.twin_of)
+        return {own: leading for own, leading in pairs if own and leading}
+
     def readers(self) -> dict[Quantizer, list[LayerPlan]]:
         found: dict[Quantizer, list[LayerPlan]] = {quantizer: [] for quantizer in self.quantizers}
         for planned in self.layers:
-            if planned.input is not None:
-                found[planned.input].append(planned)
+            if planned.entry is not None:
+                found[planned.entry].append(planned)
         return found

@@ -10,18 +10,23 @@ from quantcli.graph.activations import absorbed_clamp
 from quantcli.graph.edit import is_op, subgraphs
 from quantcli.graph.layers import KINDS, constant_origins, kernel_of
 from quantcli.quantize.embedding.record import Skipped
+from quantcli.quantize.embedding.split import head_input
 from quantcli.quantize.embedding.table import POOL_BLOCK, Table
 from quantcli.quantize.embedding.writer import is_decoder
 from quantcli.quantize.plan.choices import WEIGHTLESS, Choice, choose, lookup, static_scheme
 from quantcli.quantize.plan.plan import ActivationScheme, LayerPlan, Plan, TablePlan
 from quantcli.quantize.plan.quantizers import QuantizerTable
+from quantcli.quantize.plan.twins import with_twins
 from quantcli.quantize.record import FloatRecord
 from quantcli.quantize.settings import NodeSettings, Settings
 from quantcli.runtime import taps
+from quantcli.system.errors import ConfigError
 from quantcli.targets.target import Target
 
 _LARGE = 1 << 16
 _NOT_STATIC = "without weights, it can be quantized only with static activation scales"
+
+_SPLIT = "That is for calibrate with --data, and an 8-bit table that is also the output layer."
 
 _Operators = dict[ir.Node, ActivationScheme]
 
@@ -61,7 +66,8 @@ def make_plan(model: ir.Model, tables: Sequence[Table], settings: Settings, has_
             left.append(FloatRecord(name=node.name or "", op_type=node.op_type, reason=why))
     left.sort(key=lambda record: record.reason == WEIGHTLESS)  # the least news last
     operators = _integer_operators(candidates, {x.layer.node: x for x in chosen}, settings)
-    return _assemble(replace(plan, left_in_float=tuple(left)), model, chosen, operators, settings)
+    plan = replace(plan, left_in_float=tuple(left), decodes=settings.decodes)
+    return with_twins(_assemble(plan, model, chosen, operators, settings, has_data), owner_of)
 
 
 def _computes_floats(node: ir.Node) -> bool:
@@ -137,6 +143,7 @@ def _assemble(
     chosen: list[Choice],
     operators: _Operators,
     settings: Settings,
+    has_data: bool,
 ) -> Plan:
     target = plan.target
     table = QuantizerTable(settings, static_scheme(settings.default), _before_layers(model))
@@ -144,6 +151,8 @@ def _assemble(
         layer, node = choice.layer, choice.layer.node
         output = target.layers.get(node.op_type)
         if choice.scheme is None:
+            if has_data and (unfixed := choice.unfixed_scheme):
+                table.read(node, layer.input, unfixed, layer.channel_axis)
             continue
         table.read(node, layer.input, choice.scheme, layer.channel_axis)
         feeds_operator = any(n in operators for n in absorbed_clamp(layer.output)[0].consumers())
@@ -169,6 +178,7 @@ def _assemble(
                 bias=bias(layer, model) if bias else "float",
                 shared=uses[layer.weight] > 1,
                 at_load=choice.is_decoded_at_load(weights, target),
+                takes_bias=layer.bias is not None or not settings.decodes,
             )
         )
     return replace(
@@ -203,7 +213,11 @@ def plan_tables(
         else:
             table = replace(table, pool_block=own.block_size or POOL_BLOCK)
             heads = _static_heads(table, settings, observed) if table.integer_head else ()
-            planned.append(TablePlan(table, own, dict(heads)))
+            wanted = own.codec == "split" or (own.widened and own.codec == "auto")
+            hidden = head_input(table) if wanted and observed and own.weight_bits == 8 else None
+            if own.codec == "split" and hidden is None:
+                raise ConfigError(f"Table {table.name!r} cannot take `codec: split`. {_SPLIT}")
+            planned.append(TablePlan(table, own, dict(heads), hidden))
     return tuple(planned), tuple(skipped)
 
 

@@ -20,6 +20,10 @@ from quantcli.quantize.settings import Settings
 _Key = tuple[ir.Value, ActivationScheme]
 
 
+def _can_share(source: ActivationScheme | None, wanted: ActivationScheme) -> bool:
+    return source is not None and (source.bits, source.kind) == (wanted.bits, wanted.kind)
+
+
 class QuantizerTable:
     """Collects every `read` and `write`; the queries after that share quantizers where they can."""
 
@@ -82,13 +86,13 @@ class QuantizerTable:
         """A reader's own settings win over the producer's: they are about that reader's input."""
         schemes = {value: scheme for value, (scheme, _) in self._sources.items()}
         for (_, value), scheme in self._reads.items():
-            if value in schemes and scheme.bits == schemes[value].bits and scheme != self._default:
+            if _can_share(schemes.get(value), scheme) and scheme != self._default:
                 schemes[value] = scheme
         return schemes
 
     def _key(self, value: ir.Value, scheme: ActivationScheme) -> _Key:
         source = self._source_schemes.get(value)
-        return value, source if source is not None and source.bits == scheme.bits else scheme
+        return value, source if source is not None and _can_share(source, scheme) else scheme
 
     @cached_property
     def _quantizers(self) -> dict[_Key, Quantizer]:

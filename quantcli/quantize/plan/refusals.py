@@ -1,7 +1,7 @@
 """What `calibrate` refuses: whole requests, and the nodes that the statistics rule out."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
@@ -10,7 +10,7 @@ from quantcli.config.schema import Config
 from quantcli.evaluate.job import Job
 from quantcli.graph.edit import constant
 from quantcli.graph.layers import weighted_layers
-from quantcli.quantize.embedding.record import EmbeddingRecord
+from quantcli.quantize.embedding.record import EmbeddingRecord, TableRecord
 from quantcli.quantize.plan.plan import OperatorPlan, Plan, Quantizer
 from quantcli.quantize.statistics.collect import Collector
 from quantcli.quantize.statistics.requests import Values
@@ -30,7 +30,8 @@ _WIDEST_LOGITS = 128
 def check_draft(job: Job, plan: Plan, tables: EmbeddingRecord, has_data: bool) -> None:
     """Refuse what can be told before any statistics are collected."""
     check_not_empty(job, plan, tables)
-    _check_settings(job.config, plan, tables)
+    if not job.siblings:
+        check_settings(job.config, any(x.weights.block_size for x in plan.layers), tables.tables)
     if plan.quantizers and not has_data:
         raise DataError(
             "Activations cannot be calibrated without samples. Give --data, or quantize only the "
@@ -48,6 +49,8 @@ def check_draft(job: Job, plan: Plan, tables: EmbeddingRecord, has_data: bool) -
 def check_not_empty(job: Job, plan: Plan, tables: EmbeddingRecord) -> None:
     """Refuse to write a model in which nothing would change."""
     if plan.layers or plan.operators or tables.tables or job.config.float_type == "float16":
+        return
+    if job.siblings and job.config.bits.weights != "float":
         return
     if job.config.bits.weights == "float":
         raise ConfigError("--bits float alone would change nothing. Add --float16.")
@@ -70,18 +73,16 @@ def _why(reasons: Iterable[str]) -> str:
     return f"Its layers would all stay in float: {listed}. Change the config or the export."
 
 
-def _check_settings(config: Config, plan: Plan, tables: EmbeddingRecord) -> None:
+def check_settings(config: Config, has_blocks: bool, tables: Sequence[TableRecord]) -> None:
     """Refuse keys that this model gives nothing to act on."""
     given: list[Config | LayerSettings] = [config, *config.operators.values(), *config.overrides]
-    blocks = any(x.weights.block_size for x in plan.layers) or any(
-        table.block_size for table in tables.tables
-    )
+    blocks = has_blocks or any(table.block_size for table in tables)
     if any(settings.block_size for settings in given) and not blocks:
         raise ConfigError(
             "block_size has no effect: the model has no table in blocks, and no weight-only "
             "MatMul or Gemm. Remove it."
         )
-    if any(settings.codec not in (None, "auto") for settings in given) and not tables.tables:
+    if any(settings.codec not in (None, "auto") for settings in given) and not tables:
         raise ConfigError("codec has no effect: the model has no table to compress. Remove it.")
 
 

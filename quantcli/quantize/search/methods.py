@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from functools import cache
-from itertools import groupby
 
 from quantcli.config.schema import Config
 from quantcli.quantize.engine import Engine
@@ -10,6 +9,7 @@ from quantcli.quantize.methods import load_methods
 from quantcli.quantize.methods.method import Refitting
 from quantcli.quantize.record import MethodRecord
 from quantcli.quantize.search.validation import Score, Validation
+from quantcli.quantize.settings import Settings
 from quantcli.quantize.solve.solver import Solution
 
 Methods = frozenset[str]
@@ -22,15 +22,24 @@ def requested(config: Config) -> tuple[Methods, Methods]:
 
 
 def choose_methods(
-    engine: Engine, config: Config, validation: Validation | None
+    engine: Engine,
+    config: Config,
+    validation: Validation | None,
+    before_refitting: Callable[[Methods], None],
 ) -> tuple[Methods, tuple[MethodRecord, ...]]:
-    """The best set of methods, which on `validation` is never worse than none."""
+    """The best set of methods, which on `validation` is never worse than none.
+
+    `before_refitting` gets the quick methods once they are chosen, and may change the settings.
+    """
     (forced, optional), every = requested(config), load_methods()
-    scores: dict[Methods, Score] = {}
+    scores: dict[tuple[Settings, Methods], Score] = {}
 
     @cache
+    def solved_with(settings: Settings, methods: Methods) -> Solution:
+        return engine.solve(engine.plan(settings, methods), methods)
+
     def solved(methods: Methods) -> Solution:
-        return engine.solve(engine.plan(engine.settings, methods), methods)
+        return solved_with(engine.settings, methods)
 
     def applied(methods: Methods) -> Methods:
         used = (name for layer in solved(methods).layers.values() for name in layer.methods)
@@ -38,7 +47,7 @@ def choose_methods(
 
     def quality(methods: Methods) -> Score:
         assert validation is not None
-        if (key := applied(methods)) not in scores:
+        if (key := (engine.settings, applied(methods))) not in scores:
             scores[key] = validation.score(engine.emit(solved(methods)))
         return scores[key]
 
@@ -51,8 +60,12 @@ def choose_methods(
         engine.observe(forced.union(tried))
     chosen, gains = forced, dict[str, float]()
     # With a refitting method each trial is slow, so the others are settled before it.
-    for _, names in groupby(tried, lambda name: isinstance(every[name], Refitting)):
-        chosen, found = _climb(chosen, {x: every[x].least_gain_db for x in names}, suits, quality)
+    slow = frozenset(name for name in every if isinstance(every[name], Refitting))
+    for is_slow in (False, True):
+        if is_slow:
+            before_refitting(chosen - slow)
+        names = {x: every[x].least_gain_db for x in tried if (x in slow) == is_slow}
+        chosen, found = _climb(chosen, names, suits, quality)
         gains |= found
     chosen = forced | applied(chosen)  # one may have lost another that it builds on
     records = [_unchecked(name, applied(chosen)) for name in every if name in forced]

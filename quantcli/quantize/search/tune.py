@@ -10,9 +10,11 @@ from quantcli.quantize.samples import Samples
 from quantcli.quantize.search.accuracy import AccuracySearch
 from quantcli.quantize.search.levels import AT_LOAD, Levels
 from quantcli.quantize.search.ranking import effects
+from quantcli.quantize.search.size import SizeSearch, size_to_fill
 from quantcli.quantize.search.speed import SpeedSearch
 from quantcli.quantize.search.trials import Trials
 from quantcli.quantize.search.validation import Validation
+from quantcli.quantize.search.widths import mixes_widths
 from quantcli.system.progress import step
 
 
@@ -27,6 +29,14 @@ def tune(
     ranking: dict[str, float] = {}
     levels: Levels = {}
     met, ratio = True, None
+    if (room := size_to_fill(job)) is not None:
+        size = SizeSearch(job, trials, room)
+        # While any layer has 4 bits, the choice of widths has used the room better.
+        narrow = any(x.weights.type.bits == 4 for x in trials.plan.layers if x.weights.block_size)
+        if (met := size.fits(levels)) and not (narrow and mixes_widths(job.config)):
+            ranking = effects(trials, validation)
+            with step("Filling the size that is allowed"):
+                levels = size.run(_by_worth(ranking, job, trials), validation)
     if accuracy and not accuracy.is_met(levels):
         ranking = effects(trials, validation)
         with step("Searching for the fewest layers to raise"):

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -25,6 +25,7 @@ from quantcli.quantize.methods.method import (
 )
 from quantcli.quantize.plan.plan import LayerPlan, Plan, Quantizer, TablePlan
 from quantcli.quantize.solve.activations import Ranges, SolvedQuantizer
+from quantcli.quantize.solve.split import Head
 from quantcli.quantize.solve.tables import SolvedTable, solve_table
 from quantcli.quantize.solve.weights import WeightQParams, round_to_nearest, weight_qparams
 from quantcli.quantize.statistics.collect import Collector, Observing
@@ -43,6 +44,7 @@ _STORED_FROM_BYTES = 1 << 16
 _ERROR_COLUMNS = 64
 # A tied head's input gets 14 bits, so it can spare one for values larger than those seen.
 _HEADROOM = 2.0
+_HEAD_ROWS = 4096
 
 _Quantizers = dict[Quantizer, SolvedQuantizer]
 
@@ -83,6 +85,7 @@ class Solver:
         """What the observers and these methods need from the first pass over the data."""
         yield from map(Values.of, plan.quantizers)
         yield from (Values(x) for planned in plan.tables for x in planned.static_heads.values())
+        yield from (_hidden_rows(planned) for planned in plan.tables if planned.hidden)
         for name in sorted(names):
             yield from self.methods[name].statistics(plan)
         for planned in (x for x in plan.layers if x.layer.is_plain):
@@ -97,6 +100,7 @@ class Solver:
             if isinstance(method, Transforming):
                 proposals |= method.transform(plan, self.collector, self.costs, proposals)
         quantizers = self._ranges.solve(plan, proposals)
+        quantizers |= {own: quantizers[leading] for own, leading in plan.twins.items()}
         wanted = [method for method in methods if not isinstance(method, Refitting)]
         layers = (
             {}
@@ -109,20 +113,27 @@ class Solver:
             for name, tensor in planned.static_heads.items()
             if (x := self.collector[Values(tensor)]).finite and x.size
         }
-        tables = {planned.table.name: self.table(planned) for planned in plan.tables}
+        tables = {planned.table.name: self.table(planned, names) for planned in plan.tables}
         return Solution(plan, quantizers, layers, tables, heads)
 
-    def table(self, planned: TablePlan) -> SolvedTable:
-        if planned.key not in self._tables:
-            self._tables[planned.key] = solve_table(planned)
-        return self._tables[planned.key]
+    def table(self, planned: TablePlan, names: Collection[str] = ()) -> SolvedTable:
+        """Only a split one depends on the data, and on the methods."""
+        is_split = planned.settings.codec == "split"
+        rounding = _rounding([self.methods[x] for x in names if is_split])
+        if (key := (planned.key, rounding)) not in self._tables:
+            head = None
+            if is_split:
+                self.collector.gather([request := _hidden_rows(planned)])
+                head = Head(self.collector[request].read(), rounding, self._threads)
+            self._tables[key] = solve_table(planned, head)
+        return self._tables[key]
 
     def _apart(
         self, plans: Sequence[LayerPlan], quantizers: _Quantizers, methods: Sequence[Method]
     ) -> dict[str, SolvedLayer]:
         # Layers that read one tensor, such as query, key and value, share a Hessian.
         groups = defaultdict(list)
-        for planned in plans:
+        for planned in (x for x in plans if not x.twin_of):
             groups[planned.layer.input].append(planned)
 
         def solve_group(group: list[LayerPlan]) -> dict[str, SolvedLayer]:
@@ -136,7 +147,7 @@ class Solver:
             for solved in mapped(solve_group, groups.values(), workers):
                 layers |= solved
                 advance(len(solved))
-        return layers
+        return layers | of_twins(plans, layers)
 
     def inputs_of(
         self,
@@ -147,15 +158,16 @@ class Solver:
     ) -> "InputsOf":
         """A source of layers' input rows, which remembers the last. `seen` gives [R, G * K]."""
         known: dict[Hashable, Inputs | None] = {}
-        centred = any(isinstance(method, Correcting) for method in methods)
+        corrects = any(isinstance(method, Correcting) for method in methods)
 
         def read(planned: LayerPlan) -> Inputs | None:
             layer, request = planned.layer, Rows.of(planned)
-            if (key := (request.key, layer.groups, planned.input)) not in known:
+            centred = corrects and planned.takes_bias
+            if (key := (request.key, layer.groups, planned.entry, centred)) not in known:
                 known.clear()
                 rows, known[key] = self.collector[request].read(), None
                 if len(rows) > 1 and np.isfinite(rows.sum()):
-                    entry = quantizers[planned.input].transform if planned.input else None
+                    entry = quantizers[planned.entry].transform if planned.entry else None
                     real, flat = seen(planned), flat_row(rows)
                     known[key] = Inputs(
                         transform.transformed_rows(layer, rows, entry),
@@ -165,6 +177,7 @@ class Solver:
                         else transform.transformed_rows(layer, flat[None], entry),
                         centred,
                         threads,
+                        planned.has_blocks_beside,
                     )
             return known[key]
 
@@ -178,11 +191,12 @@ class Solver:
         inputs: "InputsOf",
     ) -> SolvedLayer:
         """What does not depend on other layers is remembered."""
-        entry, exit_ = (quantizers[x] if x else None for x in (planned.input, planned.output))
+        entry, exit_ = (quantizers[x] if x else None for x in (planned.entry, planned.output))
         fits = tuple(
             x
             for x in methods
             if isinstance(x, Fitting) and planned.is_adaptable and self.collector.has_data
+            if planned.takes_bias or isinstance(x, Refitting) or not isinstance(x, Correcting)
         )
         if any(isinstance(method, Refitting) for method in fits):
             return _solved(planned, entry, exit_, fits, inputs(planned))
@@ -198,6 +212,14 @@ class Solver:
 InputsOf = Callable[[LayerPlan], Inputs | None]
 
 
+def of_twins(plans: Sequence[LayerPlan], layers: dict[str, SolvedLayer]) -> dict[str, SolvedLayer]:
+    return {x.layer.label: layers[x.twin_of.layer.label] for x in plans if x.twin_of}
+
+
+def _hidden_rows(planned: TablePlan) -> Rows:
+    return Rows(planned.hidden or "", None, _HEAD_ROWS)
+
+
 def _solved(
     planned: LayerPlan,
     entry: SolvedQuantizer | None,
@@ -209,25 +231,28 @@ def _solved(
     before, after = (port.transform if port else None for port in (entry, exit_))
     matrix = wanted = transform.transformed_matrix(layer, before, after)
     bias = transform.transformed_bias(layer, before, after)
-    problem = None
+    problem, grid = None, entry.qparams if entry and planned.input else None
     if inputs is None:
         methods = ()
     else:
-        problem = Problem(planned, matrix, bias, entry.qparams if entry else None, after, inputs)
+        problem = Problem(planned, matrix, bias, grid, after, inputs)
         methods = [x for x in methods if inputs.seen is not None or not isinstance(x, Refitting)]
     for method in methods:
         if problem and isinstance(method, Refitting):
             wanted = method.refit(problem)
     least = None
-    if bias is not None and entry is not None:  # runtimes also turn float biases into int32
-        least = np.abs(bias).reshape(len(matrix), -1) / (entry.qparams.scale * _BIAS_LIMIT)
-    qparams = weight_qparams(wanted, planned.weights, layer.partners(), least)
-    rounding = [x for x in methods if isinstance(x, Rounding)]
+    if bias is not None and grid is not None:  # runtimes also turn float biases into int32
+        least = np.abs(bias).reshape(len(matrix), -1) / (grid.scale * _BIAS_LIMIT)
+    rounding, importance = _rounding(methods), None
+    if problem and rounding and planned.weights.block_size:
+        importance = rounding.importance(layer.depth, problem.hessians())
+    qparams = weight_qparams(wanted, planned.weights, layer.partners(), least, importance)
     if problem and rounding:
-        codes = rounding[-1].round(replace(problem, matrix=wanted), qparams)
+        codes = rounding.round(wanted, qparams, problem.hessians())
     else:
         codes = round_to_nearest(wanted, qparams)
-    if problem and (correcting := [x for x in methods if isinstance(x, Correcting)]):
+    correcting = [x for x in methods if isinstance(x, Correcting) and planned.takes_bias]
+    if problem and correcting:
         rounded, lost = qparams.decode(codes), np.zeros_like(matrix[:, :1])
         for corrector in correcting:
             lost = corrector.correct(problem, rounded, lost)
@@ -238,6 +263,10 @@ def _solved(
         outliers = transform.outlier_matrix(layer, before, after)
     tensor, db = _as_tensor(layer.stored(codes), qparams), _weight_sqnr_db(wanted, codes, qparams)
     return SolvedLayer(tensor, qparams, bias, outliers, db, tuple(dict.fromkeys(names)))
+
+
+def _rounding(methods: Sequence[Method]) -> Rounding | None:
+    return next((x for x in reversed(methods) if isinstance(x, Rounding)), None)
 
 
 def _weight_sqnr_db(matrix: Array, codes: Array, qparams: WeightQParams) -> float:

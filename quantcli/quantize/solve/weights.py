@@ -6,9 +6,8 @@ import numpy as np
 
 from quantcli.numerics.arithmetic import quantize, usable_scale
 from quantcli.numerics.arrays import Array
+from quantcli.numerics.blocks import block_qparams
 from quantcli.quantize.plan.plan import WeightScheme
-
-_SHRINKS = (1.0, 0.95, 0.9, 0.85, 0.8, 0.7)
 
 
 @dataclass(frozen=True)
@@ -34,13 +33,18 @@ class WeightQParams:
 
 
 def weight_qparams(
-    matrix: Array, scheme: WeightScheme, partners: Array | None, least_scale: Array | None = None
+    matrix: Array,
+    scheme: WeightScheme,
+    partners: Array | None,
+    least_scale: Array | None = None,
+    importance: Array | None = None,
 ) -> WeightQParams:
-    """The finest grid that holds `matrix` within the pair bound."""
+    """The finest grid that holds `matrix` within the pair bound. Blocks may clip it."""
     if scheme.pair_bound is None:
         partners = None
     if scheme.block_size is not None:
-        return WeightQParams(*_block_qparams(matrix, scheme, scheme.block_size), scheme, None)
+        found = block_qparams(matrix, scheme.type, scheme.block_size, importance)
+        return WeightQParams(*found, scheme, None)
     scale = np.maximum(matrix.max(1), -matrix.min(1)) / scheme.type.high
     if partners is not None and scheme.pair_bound is not None:
         first = np.flatnonzero(partners > np.arange(len(partners)))
@@ -53,29 +57,6 @@ def weight_qparams(
         scale = np.full_like(scale, scale.max())
     scale = usable_scale(scale)[:, None]
     return WeightQParams(scale, np.zeros(scale.shape, scheme.type.container), scheme, partners)
-
-
-def _block_qparams(matrix: Array, scheme: WeightScheme, size: int) -> tuple[Array, Array]:
-    """For each block, the range that loses least, out of a few that clip more and more."""
-    type_, (groups, depth, width) = scheme.type, matrix.shape
-    blocks = np.pad(matrix, ((0, 0), (0, -depth % size), (0, 0))).reshape(groups, -1, size, width)
-    low, high = (f(blocks, 2, keepdims=True, initial=0) for f in (np.min, np.max))
-    span = np.maximum(high, -low) / type_.high if type_.signed else (high - low) / type_.high
-    best = np.full(span.shape, np.inf), span, np.zeros_like(span)
-    for shrink in _SHRINKS if type_.bits == 4 else _SHRINKS[:1]:
-        scale = usable_scale(span * shrink)
-        zero = np.zeros_like(scale)
-        if not type_.signed:
-            zero = np.clip(np.rint(-low * shrink / scale), 0, type_.high)
-        error = (quantize(blocks, scale, zero, type_) - zero) * scale - blocks
-        loss = np.einsum("gbkn,gbkn->gbn", error, error)[:, :, None]
-        better = loss < best[0]
-        best = (
-            np.where(better, loss, best[0]),
-            np.where(better, scale, best[1]),
-            np.where(better, zero, best[2]),
-        )
-    return usable_scale(best[1][:, :, 0]), best[2][:, :, 0].astype(type_.container)
 
 
 def round_to_nearest(matrix: Array, qparams: WeightQParams) -> Array:

@@ -1,7 +1,7 @@
 """Running the float model over the data, and feeding what it computes to the statistics."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, TypeVar, cast
@@ -9,8 +9,9 @@ from typing import Any, TypeVar, cast
 import numpy as np
 import onnx_ir as ir
 
+from quantcli.graph.storage import is_mapped
 from quantcli.quantize.statistics.cache import Cache, model_digest
-from quantcli.quantize.statistics.requests import Position, Request
+from quantcli.quantize.statistics.requests import Position, Request, Rows
 from quantcli.runtime.samples import Batch
 from quantcli.runtime.seeding import seeded
 from quantcli.runtime.session import Runtime, Session
@@ -38,10 +39,17 @@ class Collector:
 
     The runtime fuses differently around different outputs, which moves the last bits of every
     tensor. Always tapping `usual_tensors` makes a statistic independent of what else is asked.
+    The ranges of a tensor that has one of the `twins` hold the values of both.
     """
 
-    def __init__(self, model: ir.Model, observing: Observing, usual_tensors: Iterable[str]) -> None:
-        self._model, self._usual_tensors = model, tuple(usual_tensors)
+    def __init__(
+        self,
+        model: ir.Model,
+        observing: Observing,
+        usual_tensors: Iterable[str],
+        twins: Mapping[str, str] | None = None,
+    ) -> None:
+        self._model, self._usual_tensors, self._twins = model, tuple(usual_tensors), twins or {}
         self._batches, self._runtime = observing.batches, observing.runtime
         self._seed, self._cache = observing.seed, observing.cache
         self._known: dict[str, Any] = {}
@@ -60,7 +68,7 @@ class Collector:
 
     @cached_property
     def _stride(self) -> int:
-        size = sum(x.nbytes for x in self._batches[0].feeds.values())
+        size = sum(x.nbytes for x in self._batches[0].feeds.values() if not is_mapped(x))
         most = min(max(_REPLAYED_BYTES // max(size, 1), _FEWEST_REPLAYED), _MOST_REPLAYED)
         return -(-len(self._batches) // most)
 
@@ -85,6 +93,8 @@ class Collector:
         by_tensor = defaultdict(list)
         for request in requests:
             by_tensor[request.tensor].append((request, found[request.key]))
+            if request.tensor in self._twins and not isinstance(request, Rows):
+                by_tensor[self._twins[request.tensor]].append((request, found[request.key]))
         model, outputs = tapped(self._model, dict.fromkeys((*self._usual_tensors, *by_tensor)))
         session = Session(seeded(model), self._runtime)
         names = [outputs[tensor] for tensor in by_tensor]

@@ -103,7 +103,7 @@ class QuantizerNoise:
         return np.asarray(np.maximum(self._high, -self._low))
 
     @cached_property
-    def _importance(self) -> Array:
+    def importance(self) -> Array:
         """How much noise in each channel adds to the readers' noise over signal."""
         energies = [reader.energy for reader in self._readers] or [np.ones_like(self._variance)]
         return np.asarray(sum(x / self._signal(x) for x in energies))
@@ -130,15 +130,17 @@ class QuantizerNoise:
             low = -high
         margins = _MARGINS if len(scale) > 1 else np.array([1.35])
         step = (high[0] - low[0]) * margins / ((1 << self.quantizer.scheme.bits) - 1)
-        noise = step**2 / 12 * (scale[0] ** 2 @ self._importance)
+        noise = step**2 / 12 * (scale[0] ** 2 @ self.importance)
         if len(scale) > 1:
             above = self._left_out[1] - margins[:, None, None] * (high * scale)[1:]
             below = margins[:, None, None] * (low * scale)[1:] - self._left_out[0]
             excess = np.maximum(np.maximum(above, below), 0) ** 2 * (scale[1:] > 0)
-            noise += _CLIPPING_WEIGHT * excess.sum(1) @ self._importance / self.seen.count
-        weights = sum(
-            reader.weight_noise(scale[0], self._variance) / signal
+            noise += _CLIPPING_WEIGHT * excess.sum(1) @ self.importance / self.seen.count
+        margin, least = margins[noise.argmin()], float(noise.min() + self.weight_noise(scale[0]))
+        return least, (float(low[0, 0] * margin), float(high[0, 0] * margin))
+
+    def weight_noise(self, scale: Array) -> float:
+        return sum(
+            reader.weight_noise(scale, self._variance) / signal
             for reader, signal in zip(self._readers, self._signals, strict=True)
         )
-        margin = margins[noise.argmin()]
-        return float(noise.min() + weights), (float(low[0, 0] * margin), float(high[0, 0] * margin))

@@ -26,6 +26,8 @@ _SCALE_DOUBT, _SHIFT_DOUBT, _OUTLIER_DOUBT = 1.03, 1.03, 1.02
 _PRICE_OF_TIME = 3e-5
 # Where any channel may fire, the gain that calibration shows is so many times less sure.
 _RANKED = 25
+# On a single token, each call of a node takes a far larger share of the time.
+_DECODING = 10
 # A bypass also costs the runtime the fusions that follow the layer, such as BiasGelu.
 _BYPASS = 3
 _WIDEST_RATIO = 4096
@@ -46,9 +48,13 @@ class Proposal:
     methods: tuple[str, ...]
     # The span that the noise model chose, with or without a transform.
     reach: Span
+    # The transformed values, if a pass over the data has been spent on them.
+    observed: Histogram | None = None
 
     def histogram(self, quantizer: Quantizer) -> Histogram:
         """The transformed values, as far as the channels' samples and extremes show them."""
+        if self.observed is not None:
+            return self.observed
         seen, histogram = self.statistics, Histogram()
         rows = np.vstack([seen.sample, seen.lows.min(0), seen.highs.max(0)]).clip(*quantizer.useful)
         histogram.add(self.transform.apply(rows.reshape(*rows.shape, *(1,) * seen.inner_axes)))
@@ -57,7 +63,9 @@ class Proposal:
     def final(self, quantizer: Quantizer, qparams: QParams) -> Transform | None:
         """The transform, if one is needed, with the value of flat areas exactly on the grid."""
         transform, moved = self.transform, np.zeros(1, bool)
-        alone = len(self.region.channels) == 1
+        alone = (
+            len(self.region.channels) == 1 and quantizer.is_static and not transform.rotated_rank
+        )
         if alone and (flat := flat_row(self.statistics.sample)) is not None:
             transform, moved = moved_onto_grid(transform, flat, qparams, quantizer.clamp)
         free = moved.mean() >= _FLAT_SHARE and not quantizer.nodes_to_scale
@@ -76,6 +84,7 @@ def propose(
     """The best scales and shifts, with each of these numbers of channels taken out."""
     readers = {x: [Reader.of(planned) for planned in layers[x]] for x in region.channels}
     first, folds = next(iter(readers)), min(FOLDS, *(len(seen[x].folds) for x in readers))
+    folds = folds if first.is_static else 1  # a dynamic scale clips nothing
     found: list[tuple[float, Array, list[QuantizerNoise], tuple[Span, ...]]] = []
     for shifted in (False, True)[: 1 + (len(readers) == 1 and _can_shift(first, layers[first]))]:
         members = [
@@ -85,12 +94,7 @@ def propose(
             best = [member.best(scale[:, region.channels[member.quantizer]]) for member in members]
             noises, spans = zip(*best, strict=True)
             time = sum(_time(x, layers[x], shifted, count, costs) for x in readers) if found else 0
-            price = (
-                _PRICE_OF_TIME
-                * time
-                / costs.average_layer
-                * (_RANKED if first.demand.ranked else 1)
-            )
+            price = price_of(time, costs) * (_RANKED if first.demand.ranked else 1)
             found.append(
                 (doubt * _SHIFT_DOUBT**shifted * sum(noises) + price, scale, members, spans)
             )
@@ -108,6 +112,11 @@ def propose(
         )
         for member, span in zip(members, spans, strict=True)
     }
+
+
+def price_of(time: float, costs: Costs) -> float:
+    """The noise over signal that added nodes have to remove."""
+    return _PRICE_OF_TIME * time / costs.average_layer * (_DECODING if costs.decodes else 1)
 
 
 def _time(

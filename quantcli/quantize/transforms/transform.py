@@ -9,6 +9,18 @@ import numpy as np
 from quantcli.graph.layers.layer import Layer
 from quantcli.numerics.arrays import Array
 
+GROUP = 32
+
+
+def _rotation() -> Array:
+    """A Hadamard matrix, with signs that keep a common mean from piling up in one channel."""
+    index, signs = np.arange(GROUP), np.random.default_rng(0).choice([-1, 1], (GROUP, 1))
+    matrix = signs * (-1.0) ** np.bitwise_count(index[:, None] & index)
+    return np.asarray(matrix / np.sqrt(GROUP), np.float32)
+
+
+ROTATION = _rotation()
+
 
 @dataclass(frozen=True, eq=False)
 class Transform:
@@ -21,6 +33,8 @@ class Transform:
     shift: Array | None
     outliers: Array
     inner_axes: int
+    # If the channels are then rotated in groups, the tensor's rank.
+    rotated_rank: int = 0
 
     @cached_property
     def gain(self) -> Array:
@@ -30,16 +44,21 @@ class Transform:
 
     @cached_property
     def key(self) -> str:
-        parts = self.gain, np.zeros(0) if self.shift is None else self.shift
+        parts: tuple[Array, ...] = self.gain, np.zeros(0) if self.shift is None else self.shift
+        parts += (ROTATION,) * bool(self.rotated_rank)
         return hashlib.sha256(b"".join(part.tobytes() for part in parts)).hexdigest()
 
     def shaped(self, per_channel: Array) -> Array:
         """`per_channel` in the shape that broadcasts over the tensor."""
         return per_channel.astype(np.float32).reshape(-1, *(1,) * self.inner_axes)
 
+    def rotated(self, x: Array) -> Array:
+        """Along the last axis."""
+        return (x.reshape(-1, GROUP) @ ROTATION).reshape(x.shape) if self.rotated_rank else x
+
     def apply(self, x: Array) -> Array:
         if self.shift is None:
-            return x * self.shaped(self.gain)
+            return self.rotated(x * self.shaped(self.gain))
         centred = x - self.shaped(self.shift)
         centred *= self.shaped(self.gain)
         return centred
@@ -51,7 +70,7 @@ def transformed_rows(layer: Layer, rows: Array, entry: Transform | None) -> Arra
     if entry is None:
         return np.array(grouped, order="C")
     if entry.shift is None:
-        return np.asarray(np.multiply(grouped, layer.along_k(entry.gain)[:, None], order="C"))
+        return entry.rotated(np.multiply(grouped, layer.along_k(entry.gain)[:, None], order="C"))
     centred = np.subtract(grouped, layer.along_k(entry.shift)[:, None], order="C")
     centred *= layer.along_k(entry.gain)[:, None]
     return np.asarray(centred)
@@ -62,6 +81,7 @@ def transformed_matrix(layer: Layer, entry: Transform | None, exit_: Transform |
     matrix = layer.matrix()
     if entry is not None:
         matrix = matrix * layer.along_k(entry.scale * (entry.gain > 0))[:, :, None]
+        matrix = entry.rotated(matrix.mT).mT
     if exit_ is not None:
         matrix = matrix * exit_.gain.reshape(layer.groups, 1, -1)
     return matrix

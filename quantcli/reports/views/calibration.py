@@ -1,5 +1,9 @@
 """What `calibrate` did to each layer, and what its methods and search gained."""
 
+from collections import Counter
+from collections.abc import Sequence
+from itertools import groupby
+
 from quantcli.evaluate.record import KernelRecord
 from quantcli.quantize.record import (
     ActivationRecord,
@@ -39,8 +43,13 @@ def facts(record: CalibrationRecord) -> list[tuple[str, str | Cell]]:
         rows.append(
             ("Cache", f"{cache.reused} statistics reused, {cache.collected} collected{rebuilt}")
         )
-    if record.methods:
-        rows.append(("Methods", ", ".join(map(_method, record.methods))))
+    widths = Counter(int(x.weight.dtype.rpartition("int")[2]) for x in record.layers)
+    if len(widths) > 1:
+        parts = (f"{counted(n, 'layer')} at {bits} bits" for bits, n in sorted(widths.items()))
+        rows.append(("Widths", ", ".join(parts)))
+    by_graph = groupby(record.methods, lambda method: method.name.rpartition(": ")[0])
+    for graph, methods in by_graph:
+        rows.append(("Methods", f"{graph}: " * bool(graph) + ", ".join(map(_method, methods))))
     return rows
 
 
@@ -82,7 +91,7 @@ def blocks(record: CalibrationRecord, kernels: KernelRecord | None) -> list[Bloc
 
 
 def _method(method: MethodRecord) -> str:
-    name = method.name.replace("_", " ")
+    name = method.name.rpartition(": ")[2].replace("_", " ")
     if not method.kept:
         return f"{name} dropped"
     return name if method.gain_db is None else f"{name} {method.gain_db:+z.1f} dB"
@@ -91,6 +100,9 @@ def _method(method: MethodRecord) -> str:
 def _layers(layers: list[LayerRecord], kernel_of: dict[str, str], brief: int) -> Table:
     columns = ["layer", "SQNR dB", "input scale", "zero point", "clipped", "kernel"]
     extra = ["type", "input", "weights", "weight scales", "weight dB", "methods"]
+    shown: Sequence[int] = range(len(columns + extra))
+    if not any(layer.input for layer in layers):  # the weights are all that there is to tell of
+        shown = (0, 1, 8, 9, 10, 5, 6, 11)
     rows: list[list[str | Cell]] = [
         [
             layer.name,
@@ -108,7 +120,8 @@ def _layers(layers: list[LayerRecord], kernel_of: dict[str, str], brief: int) ->
         ]
         for layer in layers
     ]
-    return Table("Layers, most error first", columns + extra, rows, brief, len(columns))
+    headings, rows = [(columns + extra)[i] for i in shown], [[x[i] for i in shown] for x in rows]
+    return Table("Layers, most error first", headings, rows, brief, len(columns))
 
 
 def scales(low: float | None, high: float | None) -> Cell:

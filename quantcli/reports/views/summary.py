@@ -34,15 +34,18 @@ def facts(report: Report) -> list[tuple[str, str | Cell]]:
     if after and after.opset and before.opset and after.opset > before.opset:
         rows.append(("Opset", f"raised from {before.opset} to {after.opset}"))
     if report.latency:
-        rows.append(("Latency", _latency(report.latency)))
+        rows.append(("Latency", latency_cell(report.latency)))
     rows += [("Data", " ".join(report.preprocessing))] if report.preprocessing else []
     if report.calibration and report.embedding and (tables := report.embedding.tables):
         worst = min(table.sqnr_db for table in tables)
-        rows.append(("Tables", f"{len(tables)} compressed, the worst at {worst:.1f} dB"))
+        text = f"{len(tables)} compressed, the worst at {worst:.1f} dB"
+        if wide := sum(table.wide_rows or 0 for table in tables):
+            text += f"; split into {wide:,} common rows at 8 bits and the rest at 5.3"
+        rows.append(("Tables", text))
     return rows
 
 
-def _latency(latency: LatencyRecord) -> Cell:
+def latency_cell(latency: LatencyRecord) -> Cell:
     text = f"{latency.before_ms:.3g} ms -> {latency.after_ms:.3g} ms"
     text += f" ({latency.ratio:.2f} of the original's"
     if latency.spread:

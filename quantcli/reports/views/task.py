@@ -23,6 +23,8 @@ def facts(task: TaskRecord, drift: DriftRecord | None) -> list[tuple[str, str | 
     if task.kl is not None:
         ends = " ({:.3g} to {:.3g})".format(*task.kl_interval) if task.kl_interval else ""
         rows.insert(1, ("KL", f"{task.kl:.3g} nats a token{ends}"))
+    if task.words_changed is not None:
+        rows.append(("Words", f"{task.words_changed:.1%} changed in the model's own output"))
     if task.perplexity_before is not None:
         rows.append(("Perplexity", f"{task.perplexity_before:.4g} -> {task.perplexity_after:.4g}"))
     return rows

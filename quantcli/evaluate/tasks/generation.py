@@ -1,0 +1,58 @@
+"""An encoder with a decoder: both models follow the original's output, and then write their own."""
+
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any, Self
+
+from quantcli.evaluate.bootstrap import Sums
+from quantcli.evaluate.outputs import Outputs, Results
+from quantcli.evaluate.record import Answer
+from quantcli.evaluate.tasks.ctc import edits
+from quantcli.evaluate.tasks.evidence import Evidence
+from quantcli.evaluate.tasks.language import LanguageModel
+from quantcli.evaluate.tasks.task import Finding
+from quantcli.numerics.arrays import Array
+from quantcli.runtime.samples import Batch
+
+
+class Generated(Results):
+    """A model's logits along the original's tokens, and the `text` that it writes by itself."""
+
+    def __init__(self, logits: Array, text: str) -> None:
+        super().__init__({"logits": logits[None]})
+        self.text = text
+
+
+class Generation(LanguageModel):
+    name, needs = "generation", "a folder with an encoder and a decoder"
+
+    def __init__(self, evidence: Evidence, reason: str, output: str) -> None:
+        super().__init__(evidence, reason, output)
+        self._ids = None  # any that are fed are the encoder's
+
+    @classmethod
+    def recognise(cls, evidence: Evidence) -> Self | None:
+        if not isinstance(evidence.outputs, Generated):
+            return None
+        return cls(evidence, "its decoder writes tokens for what its encoder is given", "logits")
+
+    def findings(self, want: Outputs, got: Outputs, batch: Batch) -> Iterator[Finding]:
+        assert isinstance(want, Generated) and isinstance(got, Generated)
+        (found,) = super().findings(want, got, replace(batch, feeds={}))
+        before, after = (re.findall(r"[\w']+", x.text.lower()) for x in (want, got))
+        changed = edits(before, after)
+        yield Finding(
+            (*found.counts, changed, len(before)),
+            found.change + changed / max(len(before), 1),
+            partial(_answers, want.text, got.text),
+        )
+
+    def summary(self, sums: Sums, details: Sequence[Any], seed: int) -> dict[str, Any]:
+        *_, changed, words = sums.total
+        return super().summary(sums, details, seed) | {"words_changed": changed / max(words, 1)}
+
+
+def _answers(before: str, after: str) -> tuple[Answer, Answer]:
+    return Answer(text=before), Answer(text=after)

@@ -1,0 +1,119 @@
+"""Mixed widths at 4 bits, split tables, filling a size, and dynamic scales with data."""
+
+import numpy as np
+import onnx
+import onnxruntime as ort
+import pytest
+
+import quantcli
+from quantcli.numerics.arithmetic import IntType, quantize
+from quantcli.numerics.blocks import block_qparams
+from quantcli.system.errors import ConfigError
+from tests.decoders import gated_language_model
+from tests.quantize.runs import calibrated
+
+FOUR = {"bits": {"weights": 4, "activations": "float"}}
+TUNE = {"tune": {"enabled": True}}
+
+
+@pytest.fixture(scope="module")
+def source(tmp_path_factory):
+    return gated_language_model().save(tmp_path_factory.mktemp("gated"))
+
+
+@pytest.fixture(scope="module")
+def runs(source, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("runs")
+    return {x: calibrated(source, folder, str(x), mixed_widths=x, **FOUR) for x in (True, False)}
+
+
+def widths(run):
+    return [layer.weight.dtype for layer in run.report.calibration.layers]
+
+
+def test_eight_bits_go_to_the_layers_that_matter_unless_mixing_is_forbidden(runs):
+    mixed, plain = runs[True], runs[False]
+    assert set(widths(plain)) == {"uint4"} and plain.report.embedding.tables[0].bits == 8
+    assert "int8" in widths(mixed)[:3] and set(widths(mixed)[3:]) == {"uint4"}
+    assert mixed.report.task.kl < 0.8 * plain.report.task.kl
+    float32_scales = 2 * 9 * 192 * 384 // 32
+    assert mixed.report.candidate.bytes <= plain.report.candidate.bytes + float32_scales
+    assert {x.kernel for x in mixed.report.kernels.layers} <= {"weight_only", "integer"}
+
+
+def test_the_likely_rows_of_a_split_table_keep_eight_bits_wherever_they_stand(runs):
+    table = runs[True].report.embedding.tables[0]
+    assert (table.codec, table.wide_rows) == ("split", 1024 // 6) and table.bits_per_weight < 6.3
+    stored = onnx.load(runs[True].output).graph.initializer
+    (places,) = (onnx.numpy_helper.to_array(x) for x in stored if x.name.endswith("places"))
+    assert (places[gated_language_model().common] < table.wide_rows).all()
+
+
+@pytest.mark.parametrize("width", [192, 224])
+def test_a_split_table_decodes_with_and_without_the_runtimes_optimizations(tmp_path, width):
+    net = gated_language_model(width, depth=1)
+    source, settings = net.save(tmp_path), {"overrides": [{"match": "table", "codec": "split"}]}
+    run = calibrated(source, tmp_path, quantize_op_types=["Gather"], **settings)
+    options, feeds = ort.SessionOptions(), {"input_ids": np.arange(1020).reshape(-1, 12)}
+    options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+    (want,) = ort.InferenceSession(source).run(["logits"], feeds)
+    for each in (options, None):
+        (got,) = ort.InferenceSession(run.output, each).run(["logits"], feeds)
+        assert np.linalg.norm(got - want) < 0.15 * np.linalg.norm(want)
+
+
+def test_a_layers_own_width_stands(source, tmp_path):
+    run = calibrated(source, tmp_path, MatMul={"bits": {"weights": 4}}, **FOUR)
+    assert set(widths(run)) == {"uint4"}
+
+
+def test_keys_that_cannot_take_effect_are_refused(source, tmp_path):
+    with pytest.raises(ConfigError, match="no effect without --weight-only --bits 4"):
+        calibrated(source, tmp_path, mixed_widths=False)
+    with pytest.raises(ConfigError, match="cannot take `codec: split`"):
+        quantcli.quant_embedding(source, tmp_path / "x.onnx", codec="split")
+
+
+@pytest.mark.parametrize(("settings", "sizes"), [(FOUR, (0.185, 0.22)), ({}, (0.3, 0.4))], ids=str)
+def test_tuning_for_a_size_fills_it_and_can_be_repeated(source, tmp_path, settings, sizes):
+    small, large = (
+        calibrated(source, tmp_path, f"at{i}", gates={"max_size_ratio": x}, **TUNE, **settings)
+        for i, x in enumerate(sizes)
+    )
+    for run, size in zip((small, large), sizes, strict=True):
+        assert run.report.passed and size - 0.03 < run.report.size_ratio <= size
+    assert large.report.task.kl < small.report.task.kl
+    again = calibrated(source, tmp_path, "again", config=large.report.tuned_config)
+    assert again.output.read_bytes() == large.output.read_bytes()
+
+
+def test_a_size_that_cannot_be_reached_fails_its_gate(source, tmp_path):
+    gates, data = {"max_size_ratio": 0.05}, source.parent / "calib"
+    result = quantcli.calibrate(source, data, tmp_path / "x.onnx", gates=gates, **TUNE, **FOUR)
+    assert not result.passed and not result.report.calibration.tune.met
+
+
+def test_dynamic_scales_use_the_methods_and_count_the_activations_error(source, tmp_path):
+    fast, full = (
+        calibrated(source, tmp_path, x, activation_scales="dynamic", effort=x)
+        for x in ("fast", "balanced")
+    )
+    assert full.report.task.kl < fast.report.task.kl / 3 and full.report.kernels.dynamic
+    assert full.methods["equalisation"].kept and full.report.kernels.integer_share > 0.99
+    down = fast.report.calibration.layers[2]
+    assert down.input is None and down.sqnr_db < down.weight.sqnr_db - 6
+
+
+@pytest.mark.parametrize("signed", [False, True])
+def test_searched_block_scales_lose_less_where_it_matters(signed):
+    rng, type_ = np.random.default_rng(0), IntType(4, signed)
+    matrix, importance = rng.standard_t(4, (1, 64, 200)).astype("f4"), rng.lognormal(0, 2, 64)
+
+    def loss(scale, zero):
+        scale, zero = (np.repeat(x, 32, 1) for x in (scale, zero.astype("f4")))
+        error = (quantize(matrix, scale, zero, type_) - zero) * scale - matrix
+        return importance @ np.square(error[0]).sum(1)
+
+    even = block_qparams(matrix, type_, 32, None)
+    assert loss(*block_qparams(matrix, type_, 32, importance.astype("f4"))) < 0.75 * loss(*even)
+    assert np.isfinite(block_qparams(np.zeros_like(matrix), type_, 32, None)[0]).all()
