@@ -153,7 +153,7 @@ class Stepper:
             return (
                 any(map(self._is_needed, node.outputs))
                 if self._is_cheap(node)
-                else node not in self._done
+                else node not in self._done and not _is_unread(node)
             )
 
         ends_a_branch = value.is_graph_output() and value.graph in self._open
@@ -204,6 +204,14 @@ def _read_by(node: ir.Node) -> Iterable[ir.Value]:
     inside = {each.graph for each in inner} | set(subgraphs(node))
     read = (value for each in (node, *inner) for value in each.inputs if value is not None)
     return dict.fromkeys(value for value in read if value.graph not in inside)
+
+
+def _is_unread(node: ir.Node, depth: int = 3) -> bool:
+    """Whether it starts a short chain that leads nowhere, as a rewrite may leave behind."""
+    return depth > 0 and not any(
+        value.is_graph_output() or not all(_is_unread(x, depth - 1) for x in value.consumers())
+        for value in node.outputs
+    )
 
 
 def _described(name: str, item: Any) -> onnx.ValueInfoProto:

@@ -1,12 +1,12 @@
 """Choosing the accuracy methods: each is tried on the model's output, and kept if it helps."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import cache
 
 from quantcli.config.schema import Config
 from quantcli.quantize.engine import Engine
 from quantcli.quantize.methods import load_methods
-from quantcli.quantize.methods.method import Refitting
+from quantcli.quantize.methods.method import Refitting, Rounding
 from quantcli.quantize.record import MethodRecord
 from quantcli.quantize.search.validation import Score, Validation
 from quantcli.quantize.settings import Settings
@@ -61,16 +61,33 @@ def choose_methods(
     chosen, gains = forced, dict[str, float]()
     # With a refitting method each trial is slow, so the others are settled before it.
     slow = frozenset(name for name in every if isinstance(every[name], Refitting))
-    for is_slow in (False, True):
-        if is_slow:
-            before_refitting(chosen - slow)
-        names = {x: every[x].least_gain_db for x in tried if (x in slow) == is_slow}
-        chosen, found = _climb(chosen, names, suits, quality)
-        gains |= found
+    refitting = [name for name in tried if name in slow]
+    # A trial of rounding alone would factorise every Hessian once more, so it is tried together
+    # with refitting. Decoders and 4-bit weights often gain from only one of the two.
+    apart = not refitting or engine.settings.decodes or engine.draft.is_mixed_width
+    riders = [name for name in tried if isinstance(every[name], Rounding) and not apart]
+
+    def climb(names: Iterable[str]) -> Methods:
+        better, found = _climb(chosen, {x: every[x].least_gain_db for x in names}, suits, quality)
+        gains.update(found)
+        return better
+
+    chosen = climb(name for name in tried if name not in slow and name not in riders)
+    before_refitting(chosen - slow)
+    both, joint = chosen.union(riders, refitting), dict[str, float | None]()
+    if riders and both <= applied(both) | chosen and quality(both).db >= quality(chosen).db:
+        joint = dict.fromkeys(riders) | dict.fromkeys(
+            refitting, quality(both).db - quality(chosen).db
+        )
+        chosen = both
+    else:
+        chosen = climb(riders)
+        chosen = climb(refitting)
     chosen = forced | applied(chosen)  # one may have lost another that it builds on
     records = [_unchecked(name, applied(chosen)) for name in every if name in forced]
-    for name, gain in gains.items():
+    for name, gain in (gains | joint).items():
         note = "" if name in chosen else "it did not help enough on the samples set aside"
+        note = f"{' and '.join(joint)} were checked together" if name in joint else note
         records.append(MethodRecord(name=name, kept=name in chosen, gain_db=gain, note=note))
     return chosen, tuple(records)
 
