@@ -8,7 +8,7 @@ COMPILERS := .venv/compilers
 MODELS ?= sample_models
 BENCH_FLAGS ?=
 
-.PHONY: demo test lint bench bench-scaling check-targets
+.PHONY: demo test lint bench bench-language bench-scaling check-targets
 
 demo: .venv/installed
 	$(BIN)/quantcli calibrate sample_models/lenet/model.onnx --data sample_models/lenet/calib.npz \
@@ -27,6 +27,10 @@ lint: .venv/installed
 
 bench: .venv/installed $(PEERS)/installed
 	$(BIN)/python -m benchmarks.versus "$(MODELS)" --peer-python $(PEERS)/bin/python $(BENCH_FLAGS)
+
+# `make bench-language MODELS=folder`, which has model/ beside its calib and eval data.
+bench-language: .venv/installed
+	$(BIN)/python -m benchmarks.language "$(MODELS)" $(BENCH_FLAGS) -- "" "--weight-only --bits 4"
 
 bench-scaling: .venv/installed
 	$(BIN)/python -m benchmarks.scaling $(BENCH_FLAGS)

@@ -11,6 +11,7 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
+import onnx
 import onnxruntime as ort
 
 SAMPLES = Path(__file__).parents[1] / "sample_models"
@@ -83,6 +84,13 @@ CHECKS = [
 ]
 
 
+def _narrowed(check: object, done: subprocess.CompletedProcess) -> str:
+    """QNN and OpenVINO narrow 64-bit integers, so even the float model would be wrong there."""
+    if check is qnn and done.returncode != 2:
+        raise RuntimeError("a model that hashes its ids was not refused")
+    return "refused, as it hashes its ids" if check is qnn else "not tried, as it hashes its ids"
+
+
 def main(quantcli: str) -> int:
     failures = 0
     for source in sorted(x.with_name("model.onnx") for x in SAMPLES.glob("*/eval.npz")):
@@ -90,6 +98,7 @@ def main(quantcli: str) -> int:
         feeds = {x.name: arrays[x.name][:4] for x in ort.InferenceSession(source).get_inputs()}
         shapes = [f"--shape={name}={'x'.join(map(str, x.shape))}" for name, x in feeds.items()]
         has_table = any(x.dtype.kind == "i" for x in feeds.values())
+        hashes = any(node.op_type == "Mod" for node in onnx.load(source).graph.node)
         for check, fixed, flags in CHECKS if has_table else CHECKS[:-1]:
             with tempfile.TemporaryDirectory() as scratch:
                 result = Path(scratch, "model.onnx")
@@ -98,8 +107,13 @@ def main(quantcli: str) -> int:
                     command[1] = "quant-embedding"
                 command += ["--effort=fast", *flags.split(), *shapes * fixed]
                 try:
-                    subprocess.run(command, check=True)
-                    outcome = check(result, feeds, _cpu(source, feeds))
+                    done = subprocess.run(command, stderr=subprocess.PIPE, text=True, check=False)
+                    if hashes and check is not tensorrt:
+                        outcome = _narrowed(check, done)
+                    elif done.returncode:
+                        raise RuntimeError(done.stderr)
+                    else:
+                        outcome = check(result, feeds, _cpu(source, feeds))
                 except Exception as error:  # each compiler has errors of its own
                     failures, outcome = failures + 1, f"FAILED: {error}"
             print(f"{source.parent.name}, {check.__name__} {flags}: {outcome}", flush=True)

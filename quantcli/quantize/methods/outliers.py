@@ -16,7 +16,7 @@ _MOST_CHANNELS = 1 / 32
 
 
 class Outliers(Transforming):
-    least_gain_db = 1.5
+    least_gain_db = 0.5
 
     def transform(
         self, plan: Plan, collector: Collector, costs: Costs, earlier: Mapping[Quantizer, Proposal]
