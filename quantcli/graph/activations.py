@@ -14,6 +14,8 @@ _MOVES = ("Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Concat", "
 _MEANS = ("GlobalAveragePool", "AveragePool", "ReduceMean", "Resize")
 # Past the first a Sigmoid is within 1e-5 of its limit, and past the second within 0.25%.
 _FLAT_LOGIT, _SURE_LOGIT = 12.0, 6.0
+# Where channels compete, the peaks are the result, so a grid reaches this far past those seen.
+RANKED_HEADROOM = 1.2
 
 
 def absorbed_clamp(value: ir.Value) -> tuple[ir.Value, Span]:
@@ -47,16 +49,18 @@ class Demand:
     ranked: bool = False
 
 
-def demand_on(value: ir.Value, axis: int | None, inner: Collection[ir.Value]) -> Demand:
+def demand_on(value: ir.Value, axis: int | None, inner: Collection[ir.Value], bits: int) -> Demand:
     """`inner` are the values that some layer depends on; the others are results."""
     reads = list(_reads(value, axis))
-    spans = [_responds_within(node, read) if node else UNBOUNDED for node, read in reads]
+    spans = [_responds_within(node, read, bits) if node else UNBOUNDED for node, read in reads]
     lows, highs = zip((0.0, 0.0), *spans or [UNBOUNDED], strict=True)
     ends = [node for node, _ in _reads(value, axis, _MEANS)]
-    scores = any(x and is_op(x, "Sigmoid") and x.outputs[0] not in inner for x in ends)
+    scores = [bool(x and is_op(x, "Sigmoid") and x.outputs[0] not in inner) for x in ends]
+    # A layer may depend on a logit in name only, as where boxes and scores are joined and split.
+    is_logit = any(scores) and (all(scores) or value not in inner)
     return Demand(
         (min(lows), max(highs)),
-        (-_SURE_LOGIT, _SURE_LOGIT) if scores and value not in inner else (0.0, 0.0),
+        (-_SURE_LOGIT, _SURE_LOGIT) if is_logit else (0.0, 0.0),
         any(x is None or is_op(x, "Softmax", "LogSoftmax", "ArgMax", "TopK") for x in ends),
     )
 
@@ -107,7 +111,7 @@ def _moved(
                 yield output, part
 
 
-def _responds_within(node: ir.Node, value: ir.Value) -> Span:
+def _responds_within(node: ir.Node, value: ir.Value, bits: int) -> Span:
     if is_op(node, "Relu"):
         return 0.0, math.inf
     if is_op(node, "HardSwish"):
@@ -115,7 +119,8 @@ def _responds_within(node: ir.Node, value: ir.Value) -> Span:
     if is_op(node, "Gelu"):
         return -5.0, math.inf  # |gelu(-5)| < 2e-6
     if is_op(node, "Sigmoid") and _is_gate(node, value):
-        return -8.0, math.inf  # |silu(-8)| < 0.003
+        # |silu(-5)| < 0.034, which is about one step at 8 bits, and |silu(-8)| < 0.003.
+        return -5.0 if bits <= 8 else -8.0, math.inf
     if is_op(node, "HardSigmoid") and (alpha := attribute(node, "alpha", 0.2)) > 0:
         beta = attribute(node, "beta", 0.5)
         return -beta / alpha, (1 - beta) / alpha
@@ -124,7 +129,7 @@ def _responds_within(node: ir.Node, value: ir.Value) -> Span:
     if is_op(node, "Mul"):
         for gate in (other.producer() for other in node.inputs if other is not None):
             if gate is not None and _is_gate(gate, value):
-                return _responds_within(gate, value)[0], math.inf
+                return _responds_within(gate, value, bits)[0], math.inf
     return UNBOUNDED
 
 

@@ -101,7 +101,7 @@ class QuantizerTable:
         for value, scheme in (*keys, *self._source_schemes.items()):
             at_source = self._source_schemes.get(value) == scheme
             axis = next(iter(axes)) if len(axes := self._axes[value]) == 1 else None
-            demand = demand_on(value, axis, self._inner)
+            demand = demand_on(value, axis, self._inner, scheme.bits)
             quantizers[value, scheme] = Quantizer(
                 value.name or "",
                 scheme,

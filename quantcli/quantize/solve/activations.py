@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from quantcli.graph.activations import RANKED_HEADROOM
 from quantcli.numerics.arithmetic import IntType, QParams, qparams_for
 from quantcli.numerics.arrays import Span
 from quantcli.numerics.statistics import Histogram
@@ -111,6 +112,8 @@ def _range(
     observer = OBSERVERS[options.quanter if options.name == "pact" else options.name]
     span = observer(Observation(histogram, quantizer.scheme.bits, plan.target.symmetric, options))
     if options.name == "auto":
+        if quantizer.demand.ranked and quantizer.scheme.bits == 8:
+            span = span[0], max(span[1], RANKED_HEADROOM * histogram.high)
         span, needed = proposal.reach if proposal else span, quantizer.demand.needed
         span = max(span[0], quantizer.useful[0]), min(span[1], quantizer.useful[1])
         span = min(span[0], needed[0]), max(span[1], needed[1])

@@ -9,7 +9,7 @@ from functools import cached_property
 
 import numpy as np
 
-from quantcli.graph.activations import Demand
+from quantcli.graph.activations import RANKED_HEADROOM, Demand
 from quantcli.numerics.arrays import Array
 from quantcli.numerics.statistics import ChannelStatistics
 from quantcli.quantize.plan.plan import LayerPlan, Quantizer
@@ -129,6 +129,7 @@ class QuantizerNoise:
             high = np.maximum(high, -low)
             low = -high
         margins = _MARGINS if len(scale) > 1 else np.array([1.35])
+        margins = margins[margins >= (RANKED_HEADROOM if self.quantizer.demand.ranked else 1)]
         step = (high[0] - low[0]) * margins / ((1 << self.quantizer.scheme.bits) - 1)
         noise = step**2 / 12 * (scale[0] ** 2 @ self.importance)
         if len(scale) > 1:
