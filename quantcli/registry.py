@@ -21,6 +21,7 @@ METHODS = {
     "hadamard": "quantize.methods.hadamard:Hadamard",
     "float_stem": "quantize.methods.float_stem:FloatStem",
     "float_depthwise": "quantize.methods.float_depthwise:FloatDepthwise",
+    "pointwise": "quantize.methods.pointwise:Pointwise",
     "bias_correction": "quantize.methods.bias_correction:BiasCorrection",
     "rounding": "quantize.methods.gptq:Gptq",
     "sequential": "quantize.methods.sequential:Sequential",

@@ -118,7 +118,7 @@ def _responds_within(node: ir.Node, value: ir.Value, bits: int) -> Span:
         return -3.0, math.inf
     if is_op(node, "Gelu"):
         return -5.0, math.inf  # |gelu(-5)| < 2e-6
-    if is_op(node, "Sigmoid") and _is_gate(node, value):
+    if is_op(node, "Sigmoid") and is_gate(node, value):
         # |silu(-5)| < 0.034, which is about one step at 8 bits, and |silu(-8)| < 0.003.
         return -5.0 if bits <= 8 else -8.0, math.inf
     if is_op(node, "HardSigmoid") and (alpha := attribute(node, "alpha", 0.2)) > 0:
@@ -128,12 +128,12 @@ def _responds_within(node: ir.Node, value: ir.Value, bits: int) -> Span:
         return -_FLAT_LOGIT, _FLAT_LOGIT
     if is_op(node, "Mul"):
         for gate in (other.producer() for other in node.inputs if other is not None):
-            if gate is not None and _is_gate(gate, value):
+            if gate is not None and is_gate(gate, value):
                 return _responds_within(gate, value, bits)[0], math.inf
     return UNBOUNDED
 
 
-def _is_gate(node: ir.Node, value: ir.Value) -> bool:
+def is_gate(node: ir.Node, value: ir.Value) -> bool:
     """Whether `node` is the second factor of x * sigmoid(x)."""
     product = sole_consumer(node.outputs[0]) if is_op(node, "Sigmoid", "HardSigmoid") else None
     gates = product is not None and is_op(product, "Mul") and value in product.inputs
@@ -146,7 +146,7 @@ def slope_after(value: ir.Value) -> Callable[[Array], Array] | None:
     if result is not value:
         return lambda x: ((x > low) & (x < high)).astype(np.float32)
     readers = value.consumers()
-    if any(is_op(x, "Gelu", "HardSwish") or _is_gate(x, value) for x in readers):
+    if any(is_op(x, "Gelu", "HardSwish") or is_gate(x, value) for x in readers):
         steepness = 0.85 if is_op(readers[0], "Gelu") else 0.5
 
         def gated(x: Array) -> Array:

@@ -15,13 +15,13 @@ from quantcli.quantize.embedding.finder import find_tables, table_names
 from quantcli.quantize.embedding.record import EmbeddingRecord
 from quantcli.quantize.emit.graph import emit, emit_tables
 from quantcli.quantize.in_order import solve_in_order
-from quantcli.quantize.methods.method import Excluding
+from quantcli.quantize.methods.method import Planning
 from quantcli.quantize.plan.plan import Plan
 from quantcli.quantize.plan.planner import make_plan
 from quantcli.quantize.plan.refusals import vetoes
 from quantcli.quantize.prepare import float16
 from quantcli.quantize.prepare.float_model import FloatModel
-from quantcli.quantize.settings import Settings, resolve_settings
+from quantcli.quantize.settings import Edits, Settings, resolve_settings
 from quantcli.quantize.solve.solver import Solution, Solver
 from quantcli.quantize.statistics.collect import Collector, Observing
 
@@ -67,15 +67,18 @@ class Engine:
         self._solver = Solver(self._collector, self.costs, observing)
         self._bases: dict[Hashable, ir.Model] = {}
         self._fitted: dict[Hashable, Solution] = {}
-        self.excluded = cache(self._excluded)
+        self.edits = cache(self._edits)
 
     def _draft(self, settings: Settings) -> Plan:
         return make_plan(self._floats.model, self._tables, settings, bool(self._observing.batches))
 
-    def _excluded(self, name: str) -> dict[str, str]:
-        if not isinstance(method := self._solver.methods[name], Excluding):
-            return {}
-        return method.exclude(self.draft, self.costs)
+    def _edits(self, name: str) -> Edits:
+        method = self._solver.methods[name]
+        return method.edits(self.draft, self.costs) if isinstance(method, Planning) else {}
+
+    def excluded(self, name: str) -> list[str]:
+        """The nodes that this method leaves in float."""
+        return [node for node, fields in self.edits(name).items() if "float_reason" in fields]
 
     def observe(self, methods: Collection[str]) -> None:
         """Gather in one pass what these methods will ask for."""
@@ -84,7 +87,7 @@ class Engine:
     def plan(self, settings: Settings, methods: Collection[str]) -> Plan:
         """Plan, collect, and plan again without the nodes that the statistics rule out."""
         for name in methods:
-            settings = settings.without(self.excluded(name))
+            settings = settings.edited(self.edits(name))
         while True:
             self._collector.gather(self._solver.requests(plan := self._draft(settings), methods))
             if not (reasons := vetoes(plan, self._collector)):

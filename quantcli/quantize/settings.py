@@ -15,6 +15,9 @@ from quantcli.targets.target import Target
 
 UNQUANTIZED = "its bits are set to float"
 
+# New values for fields of `NodeSettings`, by the name of a node or table.
+Edits = Mapping[str, Mapping[str, Any]]
+
 
 @dataclass(frozen=True)
 class NodeSettings:
@@ -43,6 +46,8 @@ class NodeSettings:
     vetoed: bool = False
     # It has 8 bits where the config's top level asks for 4.
     widened: bool = False
+    # A 1 x 1 Conv is written as a MatMul, if that spares its output a quantizer.
+    as_matmul: bool = False
 
     @classmethod
     def of(cls, config: Config, names: Collection[str] = (), types: Sequence[str] = ()) -> Self:
@@ -93,7 +98,7 @@ class Settings:
     has_rare_peaks: bool = False
     decodes: bool = False
 
-    def edited(self, edits: Mapping[str, Mapping[str, Any]]) -> Self:
+    def edited(self, edits: Edits) -> Self:
         """With some fields changed, for the nodes and tables that `edits` names."""
         nodes, tables = (
             {name: replace(x, **edits[name]) if name in edits else x for name, x in part.items()}
@@ -103,9 +108,6 @@ class Settings:
 
     def computing_in_float(self, reasons: Mapping[str, str]) -> Self:
         return self.edited({k: {"compute_reason": x, "vetoed": True} for k, x in reasons.items()})
-
-    def without(self, reasons: Mapping[str, str]) -> Self:
-        return self.edited({k: {"float_reason": why, "vetoed": True} for k, why in reasons.items()})
 
 
 def resolve_settings(

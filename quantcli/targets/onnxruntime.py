@@ -10,8 +10,7 @@ import numpy as np
 import onnx_ir as ir
 
 from quantcli.graph import edit
-from quantcli.graph.activations import absorbed_clamp
-from quantcli.graph.layers import Layer
+from quantcli.graph.activations import absorbed_clamp, is_gate
 from quantcli.numerics.arithmetic import SMALLEST_SCALE, IntType, QParams
 from quantcli.targets.target import Bias, Target, Traits
 
@@ -37,13 +36,13 @@ _FLOAT16_MAX, _CLOSE = float(np.finfo(np.float16).max), 2.0**-10
 _Layers = Mapping[str, bool | None]
 
 
-def _bias(layer: Layer, model: ir.Model) -> Bias:
+def _bias(op_type: str, x: ir.Value, model: ir.Model) -> Bias:
     """A MatMul is faster with a float bias. But on a matrix or a fixed shape, the runtime makes a
     float Gemm of it and any float Add, unless an integer bias stands between them."""
-    if layer.op_type != "MatMul":
+    if op_type != "MatMul":
         return "int32"
-    free = any(map(_has_free_size, model.graph.inputs)) and _has_free_size(layer.input)
-    return "float" if free and len(layer.input.shape or ()) > 2 else "int32_before_add"
+    free = any(map(_has_free_size, model.graph.inputs)) and _has_free_size(x)
+    return "float" if free and len(x.shape or ()) > 2 else "int32_before_add"
 
 
 def _has_free_size(value: ir.Value) -> bool:
@@ -77,6 +76,14 @@ def _keep_plain_norms(editor: edit.Editor, layers: _Layers) -> None:
             add.op_type = "Add" if any(map(edit.is_constant, add.inputs)) else "Sum"
 
 
+def _keep_silu_whole(editor: edit.Editor, _: _Layers) -> None:
+    """The runtime would dequantize once for each half of x * sigmoid(x), and not fuse the two."""
+    for node in list(editor.model.graph.all_nodes()):
+        readers = node.outputs[0].consumers() if edit.is_op(node, "DequantizeLinear") else ()
+        if any(edit.is_op(x, "Sigmoid") and is_gate(x, node.outputs[0]) for x in readers):
+            _shield_readers(editor, node)
+
+
 def _halve_block_scales(editor: edit.Editor, _: _Layers) -> None:
     """Store them in float16, which saves half a bit a weight. The runtime casts them at load."""
     for node in list(editor.model.graph.all_nodes()):
@@ -95,6 +102,13 @@ def _halve_block_scales(editor: edit.Editor, _: _Layers) -> None:
 def _shield(editor: edit.Editor, node: ir.Node) -> None:
     barrier = editor.before(node, "Sum", node.inputs[:1], f"{node.name}_barrier")
     node.replace_input_with(0, barrier)
+
+
+def _shield_readers(editor: edit.Editor, node: ir.Node) -> None:
+    value, barrier = node.outputs[0], editor.node("Sum", [None], f"{node.name}_barrier")
+    node.append(barrier)
+    editor.take_over(value, barrier.outputs[0])
+    barrier.replace_input_with(0, value)
 
 
 def _qparams_of(quantizer: ir.Node | None) -> QParams | None:
@@ -142,11 +156,7 @@ def _isolate(editor: edit.Editor, quantizer: ir.Node) -> None:
     """The runtime would hand 4-bit codes to its 8-bit kernels, and then refuse its own graph."""
     _shield(editor, quantizer)
     for dequantizer in quantizer.outputs[0].consumers():
-        value = dequantizer.outputs[0]
-        barrier = editor.node("Sum", [None], f"{dequantizer.name}_barrier")
-        dequantizer.append(barrier)
-        editor.take_over(value, barrier.outputs[0])
-        barrier.replace_input_with(0, value)
+        _shield_readers(editor, dequantizer)
 
 
 def _unshare(editor: edit.Editor, quantizer: ir.Node) -> None:
@@ -170,7 +180,13 @@ VNNI = Target(
     operators=OPERATORS,
     bias=_bias,
     decodes_at_load=True,
-    final_passes=(add_barriers, _unshare_signed_codes, _keep_plain_norms, _halve_block_scales),
+    final_passes=(
+        add_barriers,
+        _unshare_signed_codes,
+        _keep_plain_norms,
+        _keep_silu_whole,
+        _halve_block_scales,
+    ),
 )
 # Without VNNI, x86 kernels add adjacent uint8 x int8 products in int16, which holds 255 x 128.
 ANY_CPU = replace(VNNI, pair_bound=128)

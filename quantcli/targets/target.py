@@ -50,8 +50,8 @@ class Target:
     symmetric: bool = False
     # The limit on |w[2i] + w[2i + 1]| in an integer kernel.
     pair_bound: int | None = None
-    # How a layer on an integer kernel takes its bias; None if that kernel is not known to be used.
-    bias: Callable[[Layer, ir.Model], Bias] | None = None
+    # How a layer of this type and input takes its bias; None if no integer kernel is known to run.
+    bias: Callable[[str, ir.Value, ir.Model], Bias] | None = None
     # What a config may ask for. Activations are also `float`, or `dynamic` in 8 bits.
     weight_bits: tuple[int, ...] = (4, 8, 16)
     activations: tuple[int | str, ...] = (4, 8, 16, "float", "dynamic")

@@ -22,6 +22,7 @@ def source(tmp_path_factory):
     x = net.op(
         "HardSwish", net.op("Conv", x, net.random(32, 1, 3, 3, scale=0.4), group=32, pads=[1] * 4)
     )
+    x = net.op("HardSwish", net.op("Conv", x, net.random(32, 32, 1, 1, scale=0.3)))
     x = net.op("Relu", net.conv(x, 32, 128))
     x = net.op("Transpose", net.op("Reshape", x, net.const([0, 128, 64])), perm=[0, 2, 1])
     x = net.op("LayerNormalization", x, net.const(gains), net.random(128))

@@ -123,3 +123,36 @@ def test_a_mask_in_the_output_does_not_hide_what_a_method_gains(tmp_path, mask):
     y = net.graph.output.pop().name
     net.output(net.op("Where", net.const(np.arange(64) > 0), y, net.const(mask)))
     assert calibrated(net, tmp_path).methods["equalisation"].gain_db > 10
+
+
+def gated_convolutions(shape, biased=True):
+    net, ones = Net("gated"), (1,) * (len(shape) - 2)
+    x = net.input("x", shape)
+    for kernel in ones, tuple(3 * one for one in ones), ones:
+        bias = [net.random(16)] if biased else []
+        pads = [size // 2 for size in kernel] * 2
+        y = net.op("Conv", x, net.random(16, 16, *kernel, scale=0.2), *bias, pads=pads)
+        x = net.op("Add", x, net.op("Mul", y, net.op("Sigmoid", y)))
+    net.output(x)
+    return net
+
+
+@pytest.mark.parametrize("biased", [True, False])
+@pytest.mark.parametrize("shape", [["batch", 16, 8, 8], [4, 16, 8, 8], ["batch", 16, 32]], ids=str)
+def test_pointwise_convolutions_keep_integer_kernels_and_a_float_output(tmp_path, shape, biased):
+    source = gated_convolutions(shape, biased).save(tmp_path)
+    plain = calibrated(source, tmp_path, "plain", effort="fast")
+    run = calibrated(source, tmp_path, effort="fast", methods={"pointwise": True})
+    assert run.sqnr_db > plain.sqnr_db + 0.3
+    layers = run.report.calibration.layers
+    assert [(x.op_type, x.output is None) for x in layers] == [("Conv", x) for x in (1, 0, 1)]
+    kernels = run.kernels
+    assert (kernels["MatMulIntegerToFloat"] + kernels["QGemm"], kernels["QLinearConv"]) == (2, 1)
+    assert kernels["QuickGelu"] == 3
+
+
+def test_a_pointwise_convolution_before_an_integer_layer_stays_one(tmp_path):
+    net = Net("chained")
+    net.output(net.conv(net.op("Conv", net.image(), net.random(8, 4, 1, 1)), 8, 4))
+    run = calibrated(net, tmp_path, effort="fast", methods={"pointwise": True})
+    assert run.kernels["QLinearConv"] == 2 and not run.methods["pointwise"].kept

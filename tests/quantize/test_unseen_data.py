@@ -2,12 +2,15 @@
 
 import numpy as np
 import pytest
+from onnx.helper import make_node
 
 import quantcli
 from quantcli.api.commands import inspect
 from tests.nets import Net, op_types, run
 from tests.quantize.runs import calibrated
 from tests.quantize.test_methods import gain
+
+AS_CONV = {"pointwise": False}
 
 
 def test_a_class_that_never_fired_in_calibration_still_can(tmp_path):
@@ -19,7 +22,7 @@ def test_a_class_that_never_fired_in_calibration_still_can(tmp_path):
     source = net.save(tmp_path)
     quiet = rng.normal(size=(64, *shape[1:])).astype("f4")
     quiet[:, 0] *= 4  # only the first class ever scores
-    result = calibrated(source, tmp_path, data={"x": quiet}, task="none")
+    result = calibrated(source, tmp_path, data={"x": quiet}, task="none", methods=AS_CONV)
     loud = rng.normal(size=shape).astype("f4")
     loud[:, 0] = 12
     assert next(iter(run(result.output, [{"x": loud}])[0].values()))[:, 0].min() > 0.95
@@ -87,3 +90,15 @@ def test_weights_without_a_kernel_are_decoded_once_at_load(tmp_path):
     assert result.sqnr_db > 40
     described = inspect(result.output).report.inspection.layers
     assert [x.weight.granularity for x in described] == ["channel"] * 2
+
+
+def test_scores_that_are_joined_with_boxes_and_split_again_stay_open(tmp_path):
+    net, ones = Net("head"), np.eye(8).reshape(8, 8, 1, 1)
+    x = net.input("x", ["batch", 8, 8, 8])
+    logits = net.op("Conv", x, net.const(ones), net.const([-7.0] * 8))
+    joined = net.op("Concat", net.op("Tanh", x), logits, axis=1)
+    net.graph.node.append(make_node("Split", [joined], ["boxes", "scores"], axis=1))
+    net.output(net.conv("boxes", 8, 4))
+    net.output(net.op("Sigmoid", "scores"))
+    result = calibrated(net.save(tmp_path), tmp_path, task="none", effort="fast")
+    assert result.report.calibration.layers[0].output.high >= 5.9

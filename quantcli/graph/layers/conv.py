@@ -30,6 +30,11 @@ class Conv(Layer):
     def window(self) -> Window:
         return Window.of(self.node, self.shape[2:])
 
+    @property
+    def is_pointwise(self) -> bool:
+        window = self.window
+        return self.groups == self.taps == max(window.strides) == 1 and not window.is_padded
+
     def runs(self) -> Array | None:
         if self.is_depthwise:
             return None  # the depthwise kernel widens before it adds

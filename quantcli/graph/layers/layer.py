@@ -126,6 +126,11 @@ class Layer:
         return 1
 
     @property
+    def is_pointwise(self) -> bool:
+        """Whether it is a convolution that multiplies each position by one matrix."""
+        return False
+
+    @property
     def is_depthwise(self) -> bool:
         return self.window is not None and self.shape[:2] == (self.groups, 1)
 

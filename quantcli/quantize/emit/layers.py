@@ -1,7 +1,8 @@
 """The weights and biases of quantized layers."""
 
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -37,14 +38,29 @@ class Layers:
             node.replace_input_with(0, self._activations.transformed(planned.entry, node))
         if planned.dynamic:
             self._scale_at_run_time(node, planned, solved)
+        elif planned.as_matmul:
+            self._as_matmul(node, planned, solved)
         else:
             self._dequantize_operands(node, planned, solved)
         if addend is not None:
             self._follow(node, "Add", addend)
 
-    def _dequantize_operands(self, node: ir.Node, planned: LayerPlan, solved: SolvedLayer) -> None:
+    def _as_matmul(self, node: ir.Node, planned: LayerPlan, solved: SolvedLayer) -> None:
+        """The runtime keeps channels last between integer layers, so most Transposes cancel."""
+        rank, codes = len(planned.layer.shape), solved.codes.numpy()
+        node.op_type = "MatMul"
+        node.attributes.clear()
+        node.resize_inputs(2)
+        self._follow(node, "Transpose", perm=[0, rank - 1, *range(1, rank - 1)])
+        matrix = ir.tensor(np.ascontiguousarray(codes.reshape(codes.shape[:2]).T))
+        channels_last = [0, *range(2, rank), 1]
+        self._dequantize_operands(node, planned, replace(solved, codes=matrix), channels_last)
+
+    def _dequantize_operands(
+        self, node: ir.Node, planned: LayerPlan, solved: SolvedLayer, perm: Sequence[int] = ()
+    ) -> None:
         if planned.input is not None:
-            node.replace_input_with(0, self._activations.read(planned.input, node))
+            node.replace_input_with(0, self._activations.read(planned.input, node, perm))
         node.replace_input_with(1, self._weight(node, planned, solved))
         if solved.outlier_weight is not None:
             self._follow(node, "Add", self._outlier_product(node, planned, solved.outlier_weight))
@@ -52,8 +68,9 @@ class Layers:
             return
         bias = solved.bias
         if bias is None and planned.bias == "int32_before_add":
-            before_add = any(edit.is_op(n, "Add") for n in node.outputs[0].consumers())
-            bias = np.zeros(planned.layer.shape[-1], np.float32) if before_add else None
+            readers = node.outputs[0].consumers()
+            before_add = planned.as_matmul or any(edit.is_op(n, "Add") for n in readers)
+            bias = np.zeros(solved.codes.shape.numpy()[-1], np.float32) if before_add else None
         if bias is None:
             return
         value = self._bias(node, planned, solved, bias)
@@ -106,7 +123,7 @@ class Layers:
 
     def _weight(self, node: ir.Node, planned: LayerPlan, solved: SolvedLayer) -> ir.Value:
         layer, scheme, qparams = planned.layer, planned.weights, solved.qparams
-        attributes = {"axis": 1 if layer.is_dense else layer.output_axis}
+        attributes = {"axis": 1 if layer.is_dense or planned.as_matmul else layer.output_axis}
         scale, zero_point = (_per_output(x, planned) for x in (qparams.scale, qparams.zero_point))
         if planned.at_load:
             scale = scale.reshape(layer.scale_shape if scheme.per_channel else ())

@@ -18,9 +18,7 @@ class FloatDepthwise(Excluding):
 
     def exclude(self, draft: Plan, costs: Costs) -> dict[str, str]:
         spare = _MOST_WEIGHTS * sum(planned.layer.weights for planned in draft.layers)
-        on_integers = {planned.input for planned in draft.layers}
-        on_integers |= {x for operator in draft.operators for x in operator.inputs.values()}
-        found = {}
+        on_integers, found = draft.read_on_integers, {}
         for planned in draft.layers:
             alone = (
                 planned.input and not planned.input.at_source and planned.output not in on_integers

@@ -13,6 +13,7 @@ from quantcli.numerics.hessian import Hessian, factorise, parts
 from quantcli.numerics.products import product
 from quantcli.quantize.cost import Costs
 from quantcli.quantize.plan.plan import LayerPlan, Plan, Quantizer
+from quantcli.quantize.settings import Edits
 from quantcli.quantize.solve.weights import WeightQParams
 from quantcli.quantize.statistics.collect import Collector
 from quantcli.quantize.statistics.requests import Request, Rows
@@ -41,8 +42,20 @@ class Method:
         return True
 
 
-class Excluding(Method, ABC):
-    """Before the plan: leaves some nodes in float."""
+class Planning(Method, ABC):
+    """Before the plan: changes the settings of some nodes."""
+
+    @abstractmethod
+    def edits(self, draft: Plan, costs: Costs) -> Edits:
+        """None, if the method has nothing to work on."""
+
+
+class Excluding(Planning, ABC):
+    """Leaves some nodes in float."""
+
+    def edits(self, draft: Plan, costs: Costs) -> Edits:
+        reasons = self.exclude(draft, costs).items()
+        return {name: {"float_reason": why, "vetoed": True} for name, why in reasons}
 
     @abstractmethod
     def exclude(self, draft: Plan, costs: Costs) -> dict[str, str]:

@@ -91,6 +91,8 @@ class LayerPlan:
     at_load: bool
     # Methods may give it a bias. In a decoder, the Add for a new one costs more than it gains.
     takes_bias: bool = True
+    # A 1 x 1 Conv that is written as a MatMul between Transposes, and so has a float output.
+    as_matmul: bool = False
     # Its only other reader is a twin, which takes its solution.
     leads: bool = False
     twin_of: "LayerPlan | None" = None
@@ -183,6 +185,11 @@ class Plan:
         """The input of each twin, with its leader's."""
         pairs = ((x.entry, x.twin_of.entry) for x in self.layers if x.twin_of)
         return {own: leading for own, leading in pairs if own and leading}
+
+    @property
+    def read_on_integers(self) -> set[Quantizer | None]:
+        operands = (x for operator in self.operators for x in operator.inputs.values())
+        return {*(planned.input for planned in self.layers), *operands}
 
     def readers(self) -> dict[Quantizer, list[LayerPlan]]:
         found: dict[Quantizer, list[LayerPlan]] = {quantizer: [] for quantizer in self.quantizers}

@@ -147,9 +147,12 @@ def _assemble(
 ) -> Plan:
     target = plan.target
     table = QuantizerTable(settings, static_scheme(settings.default), _before_layers(model))
+    uses = Counter(choice.layer.weight for choice in chosen)
+    reading = {*operators, *(choice.layer.node for choice in chosen if choice.scheme)}
+    as_matmul = {x.layer.node for x in chosen if _is_matmul(x, reading, uses, target)}
     for choice in chosen:
         layer, node = choice.layer, choice.layer.node
-        output = target.layers.get(node.op_type)
+        output = target.layers.get("MatMul" if node in as_matmul else node.op_type)
         if choice.scheme is None:
             if has_data and (unfixed := choice.unfixed_scheme):
                 table.read(node, layer.input, unfixed, layer.channel_axis)
@@ -161,12 +164,12 @@ def _assemble(
         ):
             table.write(node, layer.output, choice.scheme, layer.channel_axis)
     table.add_operators(operators)
-    uses = Counter(choice.layer.weight for choice in chosen)
     on_integers = {x.layer.weight for x in chosen if x.is_integer or x.dynamic}
     layers = []
     for choice in chosen:
         layer, node = choice.layer, choice.layer.node
-        bias = target.bias if choice.is_integer and node.op_type in target.layers else None
+        op_type = "MatMul" if node in as_matmul else node.op_type
+        bias = target.bias if choice.is_integer and op_type in target.layers else None
         layers.append(
             LayerPlan(
                 layer,
@@ -175,10 +178,11 @@ def _assemble(
                 table.output_of(node),
                 choice.dynamic,
                 fuses=bias is not None,
-                bias=bias(layer, model) if bias else "float",
+                bias=bias(op_type, layer.input, model) if bias else "float",
                 shared=uses[layer.weight] > 1,
                 at_load=choice.is_decoded_at_load(weights, target),
                 takes_bias=layer.bias is not None or not settings.decodes,
+                as_matmul=node in as_matmul,
             )
         )
     return replace(
@@ -188,6 +192,17 @@ def _assemble(
         quantizers=table.quantizers(),
         ties=table.ties(),
     )
+
+
+def _is_matmul(
+    choice: Choice, reading: set[ir.Node], uses: Counter[ir.Value], target: Target
+) -> bool:
+    """`reading` are the nodes that take their inputs as codes."""
+    layer = choice.layer
+    wanted = choice.settings.as_matmul and choice.is_integer and uses[layer.weight] == 1
+    spares = target.layers.get("MatMul") == "never" != target.layers.get(layer.op_type)
+    unclamped = absorbed_clamp(layer.output)[0] is layer.output
+    return wanted and spares and unclamped and reading.isdisjoint(layer.output.consumers())
 
 
 def _before_layers(model: ir.Model) -> set[ir.Value]:

@@ -43,7 +43,7 @@ def choose_methods(
 
     def applied(methods: Methods) -> Methods:
         used = (name for layer in solved(methods).layers.values() for name in layer.methods)
-        return frozenset({*used, *filter(engine.excluded, methods)})
+        return frozenset({*used, *filter(engine.edits, methods)})
 
     def quality(methods: Methods) -> Score:
         assert validation is not None
