@@ -11,8 +11,8 @@ from quantcli.numerics.arrays import Array
 
 # The scales that are tried at 4 bits, relative to the one that clips nothing.
 _SHRINKS = np.array([1.06, 1.0, 0.96, 0.92, 0.88, 0.84, 0.8, 0.75, 0.68], np.float32)
-# So many values and their temporaries stay in the processor's cache.
-_CHUNK_VALUES = 1 << 16
+# So many values stay in the processor's cache. With fewer, threads would wait for each other.
+_CHUNK_VALUES = 1 << 18
 
 
 def block_qparams(

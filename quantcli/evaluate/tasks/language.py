@@ -18,7 +18,8 @@ from quantcli.runtime.samples import Batch
 from quantcli.runtime.states import is_cache
 
 _SMALLEST_VOCABULARY = 64
-_TOKENS_AT_ONCE, _SHORT = 64, 80
+# So many logits stay in the processor's cache.
+_LOGITS_AT_ONCE, _SHORT = 1 << 17, 80
 # A masked model mostly repeats its input, and has no next token to be perplexed by.
 _REPEATS = 0.5
 
@@ -86,8 +87,9 @@ class LanguageModel(Task):
 
 def token_finding(want: Array, got: Array, positions: Array, following: Array) -> Finding:
     kl, best, surprise = np.zeros(len(positions)), np.zeros((2, len(positions)), int), np.zeros(2)
-    for start in range(0, len(positions), _TOKENS_AT_ONCE):
-        part = slice(start, start + _TOKENS_AT_ONCE)
+    count = -(-_LOGITS_AT_ONCE // want.shape[-1])
+    for start in range(0, len(positions), count):
+        part = slice(start, start + count)
         a, b = log_softmax(want[positions[part]]), log_softmax(got[positions[part]])
         kl[part] = np.einsum("tv,tv->t", np.exp(a), a - b).clip(0)
         best[:, part], ids = (a.argmax(1), b.argmax(1)), following[part]

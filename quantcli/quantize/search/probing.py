@@ -18,7 +18,10 @@ from quantcli.quantize.search.validation import Validation
 from quantcli.quantize.solve.solver import Solution
 from quantcli.runtime.seeding import seeded
 from quantcli.runtime.session import Runtime, Session
-from quantcli.system.progress import track
+from quantcli.system.progress import step
+from quantcli.system.threads import mapped
+
+_MOST_WORKERS = 4
 
 Group = tuple[LayerPlan, ...]
 
@@ -33,18 +36,25 @@ def harms(
     """For each group of dense layers of the float `model`, the noise over signal that it causes."""
     layers = [planned for group in groups for planned in group]
     probed, inputs = _with_error_inputs(model, layers)
-    session, task = Session(seeded(probed), runtime), validation.task
+    # Short runs side by side use the cores better than one run on all of them.
+    workers, task = min(runtime.cores, _MOST_WORKERS), validation.task
+    session = Session(seeded(probed), replace(runtime, threads=runtime.cores // workers))
     batch = task.shortened(validation.batches[0])
     zeros = {inputs[x.layer.name]: np.zeros((x.layer.depth, 1), np.float32) for x in layers}
 
     def outputs(errors: Mapping[str, Array]) -> Results:
         return Results(session.run(replace(batch, feeds={**batch.feeds, **zeros, **errors})))
 
-    want, found = outputs({}), []
-    for group in track(groups, "Measuring what each layer costs"):
+    def harm(group: Group) -> float:
         got = outputs({inputs[x.layer.name]: _error(x, solution) for x in group})
         signal, noise = task.loss(want, got, batch).T
-        found.append(float(np.sum(noise / np.where(signal > 0, signal, 1))))
+        return float(np.sum(noise / np.where(signal > 0, signal, 1)))
+
+    want, found = outputs({}), []
+    with step("Measuring what each layer costs", len(groups)) as advance:
+        for each in mapped(harm, groups, workers):
+            found.append(each)
+            advance(1)
     return found
 
 
