@@ -1,6 +1,6 @@
 """The QuantizeLinear and DequantizeLinear nodes of activations."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
 import numpy as np
 import onnx_ir as ir
@@ -40,12 +40,11 @@ class Activations:
         """Note that `new` is about to take the place of `old`."""
         self._values[old.name] = new
 
-    def read(self, quantizer: Quantizer, reader: ir.Node, perm: Sequence[int] = ()) -> ir.Value:
-        """The dequantized, still transformed tensor, in front of `reader`; `perm` transposes it."""
-        codes = self.codes(quantizer, reader)
-        if perm:
-            codes = self._editor.before(reader, "Transpose", [codes], f"{codes.name}_t", perm=perm)
-        inputs = [codes, *self._qparams(quantizer)]
+    def read(
+        self, quantizer: Quantizer, reader: ir.Node, rearranged: ir.Value | None = None
+    ) -> ir.Value:
+        """The dequantized, still transformed tensor, in front of `reader`."""
+        inputs = [rearranged or self.codes(quantizer, reader), *self._qparams(quantizer)]
         return self._editor.before(reader, "DequantizeLinear", inputs, f"{quantizer.tensor}_dq")
 
     def codes(self, quantizer: Quantizer, reader: ir.Node) -> ir.Value:

@@ -1,7 +1,7 @@
 """The weights and biases of quantized layers."""
 
 import hashlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -38,29 +38,40 @@ class Layers:
             node.replace_input_with(0, self._activations.transformed(planned.entry, node))
         if planned.dynamic:
             self._scale_at_run_time(node, planned, solved)
-        elif planned.as_matmul:
-            self._as_matmul(node, planned, solved)
+        elif planned.as_gemm:
+            self._as_gemm(node, planned, solved)
         else:
             self._dequantize_operands(node, planned, solved)
         if addend is not None:
             self._follow(node, "Add", addend)
 
-    def _as_matmul(self, node: ir.Node, planned: LayerPlan, solved: SolvedLayer) -> None:
+    def _as_gemm(self, node: ir.Node, planned: LayerPlan, solved: SolvedLayer) -> None:
         """The runtime keeps channels last between integer layers, so most Transposes cancel."""
-        rank, codes = len(planned.layer.shape), solved.codes.numpy()
-        node.op_type = "MatMul"
+        assert planned.input is not None
+        editor, stem = self._editor, f"{node.name}_rows"
+        rank, weight = len(planned.layer.shape), solved.codes.numpy()
+        codes = self._activations.codes(planned.input, node)
+        codes = editor.before(node, "Transpose", [codes], stem, perm=[0, *range(2, rank), 1])
+        first, last, width = (
+            editor.constant(np.array([x], np.int64), stem) for x in (0, rank - 1, len(weight))
+        )
+        places = editor.before(node, "Shape", [codes], stem)
+        places = editor.before(node, "Slice", [places, first, last], stem)
+        shape = editor.before(node, "Concat", [places, width], stem, axis=0)
+        rows = editor.before(node, "Flatten", [codes], stem, axis=rank - 1)
+        node.op_type = "Gemm"
         node.attributes.clear()
         node.resize_inputs(2)
         self._follow(node, "Transpose", perm=[0, rank - 1, *range(1, rank - 1)])
-        matrix = ir.tensor(np.ascontiguousarray(codes.reshape(codes.shape[:2]).T))
-        channels_last = [0, *range(2, rank), 1]
-        self._dequantize_operands(node, planned, replace(solved, codes=matrix), channels_last)
+        self._follow(node, "Reshape", shape)
+        matrix = ir.tensor(np.ascontiguousarray(weight.reshape(weight.shape[:2]).T))
+        self._dequantize_operands(node, planned, replace(solved, codes=matrix), rows)
 
     def _dequantize_operands(
-        self, node: ir.Node, planned: LayerPlan, solved: SolvedLayer, perm: Sequence[int] = ()
+        self, node: ir.Node, planned: LayerPlan, solved: SolvedLayer, codes: ir.Value | None = None
     ) -> None:
         if planned.input is not None:
-            node.replace_input_with(0, self._activations.read(planned.input, node, perm))
+            node.replace_input_with(0, self._activations.read(planned.input, node, codes))
         node.replace_input_with(1, self._weight(node, planned, solved))
         if solved.outlier_weight is not None:
             self._follow(node, "Add", self._outlier_product(node, planned, solved.outlier_weight))
@@ -68,8 +79,7 @@ class Layers:
             return
         bias = solved.bias
         if bias is None and planned.bias == "int32_before_add":
-            readers = node.outputs[0].consumers()
-            before_add = planned.as_matmul or any(edit.is_op(n, "Add") for n in readers)
+            before_add = any(edit.is_op(n, "Add") for n in node.outputs[0].consumers())
             bias = np.zeros(solved.codes.shape.numpy()[-1], np.float32) if before_add else None
         if bias is None:
             return
@@ -123,7 +133,7 @@ class Layers:
 
     def _weight(self, node: ir.Node, planned: LayerPlan, solved: SolvedLayer) -> ir.Value:
         layer, scheme, qparams = planned.layer, planned.weights, solved.qparams
-        attributes = {"axis": 1 if layer.is_dense or planned.as_matmul else layer.output_axis}
+        attributes = {"axis": 1 if layer.is_dense or planned.as_gemm else layer.output_axis}
         scale, zero_point = (_per_output(x, planned) for x in (qparams.scale, qparams.zero_point))
         if planned.at_load:
             scale = scale.reshape(layer.scale_shape if scheme.per_channel else ())

@@ -91,8 +91,8 @@ class LayerPlan:
     at_load: bool
     # Methods may give it a bias. In a decoder, the Add for a new one costs more than it gains.
     takes_bias: bool = True
-    # A 1 x 1 Conv that is written as a MatMul between Transposes, and so has a float output.
-    as_matmul: bool = False
+    # A 1 x 1 Conv that is written as a Gemm over its pixels, and so has a float output.
+    as_gemm: bool = False
     # Its only other reader is a twin, which takes its solution.
     leads: bool = False
     twin_of: "LayerPlan | None" = None

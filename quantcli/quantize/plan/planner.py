@@ -149,10 +149,10 @@ def _assemble(
     table = QuantizerTable(settings, static_scheme(settings.default), _before_layers(model))
     uses = Counter(choice.layer.weight for choice in chosen)
     reading = {*operators, *(choice.layer.node for choice in chosen if choice.scheme)}
-    as_matmul = {x.layer.node for x in chosen if _is_matmul(x, reading, uses, target)}
+    as_gemm = {x.layer.node for x in chosen if _is_gemm(x, reading, uses, target)}
     for choice in chosen:
         layer, node = choice.layer, choice.layer.node
-        output = target.layers.get("MatMul" if node in as_matmul else node.op_type)
+        output = target.layers.get("Gemm" if node in as_gemm else node.op_type)
         if choice.scheme is None:
             if has_data and (unfixed := choice.unfixed_scheme):
                 table.read(node, layer.input, unfixed, layer.channel_axis)
@@ -168,7 +168,7 @@ def _assemble(
     layers = []
     for choice in chosen:
         layer, node = choice.layer, choice.layer.node
-        op_type = "MatMul" if node in as_matmul else node.op_type
+        op_type = "Gemm" if node in as_gemm else node.op_type
         bias = target.bias if choice.is_integer and op_type in target.layers else None
         layers.append(
             LayerPlan(
@@ -182,7 +182,7 @@ def _assemble(
                 shared=uses[layer.weight] > 1,
                 at_load=choice.is_decoded_at_load(weights, target),
                 takes_bias=layer.bias is not None or not settings.decodes,
-                as_matmul=node in as_matmul,
+                as_gemm=node in as_gemm,
             )
         )
     return replace(
@@ -194,13 +194,13 @@ def _assemble(
     )
 
 
-def _is_matmul(
+def _is_gemm(
     choice: Choice, reading: set[ir.Node], uses: Counter[ir.Value], target: Target
 ) -> bool:
     """`reading` are the nodes that take their inputs as codes."""
     layer = choice.layer
-    wanted = choice.settings.as_matmul and choice.is_integer and uses[layer.weight] == 1
-    spares = target.layers.get("MatMul") == "never" != target.layers.get(layer.op_type)
+    wanted = choice.settings.as_gemm and choice.is_integer and uses[layer.weight] == 1
+    spares = target.layers.get(layer.op_type) == "always" != target.layers.get("Gemm", "always")
     unclamped = absorbed_clamp(layer.output)[0] is layer.output
     return wanted and spares and unclamped and reading.isdisjoint(layer.output.consumers())
 
