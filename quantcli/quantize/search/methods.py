@@ -55,6 +55,11 @@ def choose_methods(
         worth = every[name].is_worth_trying(engine.settings.target, quality(chosen).db)
         return worth and name in applied(chosen | {name})
 
+    def holds(more: Methods, fewer: Methods) -> bool:
+        """A loss within chance is no reason to give up what lowers each layer's own error."""
+        with_more = quality(more)
+        return not with_more.is_below(quality(fewer)) and with_more.db >= quality(forced).db
+
     tried = [name for name in every if validation and name in optional]
     if tried:
         engine.observe(forced.union(tried))
@@ -75,7 +80,7 @@ def choose_methods(
     chosen = climb(name for name in tried if name not in slow and name not in riders)
     before_refitting(chosen - slow)
     both, joint = chosen.union(riders, refitting), dict[str, float | None]()
-    if riders and both <= applied(both) | chosen and quality(both).db >= quality(chosen).db:
+    if riders and both <= applied(both) | chosen and holds(both, chosen):
         joint = dict.fromkeys(riders) | dict.fromkeys(
             refitting, quality(both).db - quality(chosen).db
         )
