@@ -19,6 +19,7 @@ from quantcli.runtime.samples import Batch
 from quantcli.system.progress import step
 
 _PROMPT_TOKENS, _SHOWN_TOKENS = 16, 24
+_FEWEST_PREFILLS = 5
 
 
 class Duet:
@@ -30,6 +31,7 @@ class Duet:
         self._seconds: list[tuple[list[float], list[float]]] = []
         self._counts = np.zeros(6)
         self._shown: tuple[str, str, str] | None = None
+        self._last: tuple[Batch, Sequence[int]] | None = None
 
     def run(self, batches: Sequence[Batch], count: int) -> Iterator[tuple[Outputs, Outputs, Batch]]:
         """The two models' logits, for each of the first `count` samples."""
@@ -46,6 +48,7 @@ class Duet:
         second, spent = _begun(candidate, batch)
         got = candidate.trace(second, prompt, want.tokens, (), spent)
         self._seconds.append((want.seconds, got.seconds))
+        self._last = batch, prompt
         if not self._has_encoder:
             self._add_cached(want, got, len(prompt))
             self._shown = self._shown or self._continued(prompt[:_PROMPT_TOKENS], first)
@@ -69,10 +72,24 @@ class Duet:
         traces = [x.trace(state, prompt, [None] * _SHOWN_TOKENS, ends) for x in self._models]
         return text(prompt), text(traces[0].tokens), text(traces[1].tokens)
 
-    def latency(self, part: slice = slice(None), note: str = "") -> LatencyRecord | None:
-        """Of these steps of each sample together. The first sample also allocates memory."""
-        pairs = [(sum(a[part]), sum(b[part])) for a, b in self._seconds[1:] or self._seconds]
+    def latency(self, note: str = "") -> LatencyRecord | None:
+        """Of all the steps of each sample together. The first sample also allocates memory."""
+        pairs = [(sum(a), sum(b)) for a, b in self._seconds[1:] or self._seconds]
         return latency_of(pairs, self._models[0].graphs[DECODER].session, note)
+
+    def _prefills(self) -> list[tuple[float, float]]:
+        """One for each sample but the first. If those are too few, the last prompt runs again."""
+        assert self._last is not None
+        batch, prompt = self._last
+
+        def seconds(model: Generator) -> float:
+            state, spent = _begun(model, batch)
+            return model.trace(state, prompt, [None], (), spent).seconds[0]
+
+        pairs = [(a[0], b[0]) for a, b in self._seconds[1:]]
+        while len(pairs) < _FEWEST_PREFILLS:
+            pairs.append((seconds(self._models[0]), seconds(self._models[1])))
+        return pairs
 
     def record(self, timed: bool, note: str = "") -> GenerationRecord:
         assert self._shown is not None
@@ -85,7 +102,7 @@ class Duet:
             cached["perplexity_cached_before"] = math.exp(min(before / predicted, 700))
             cached["perplexity_cached_after"] = math.exp(min(after / predicted, 700))
         return GenerationRecord(
-            prefill=self.latency(slice(1), note) if timed else None,
+            prefill=latency_of(self._prefills(), session, note) if timed else None,
             decode=latency_of(steps, session, note) if timed and steps else None,
             cached_tokens=int(tokens),
             **cached,

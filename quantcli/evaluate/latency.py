@@ -12,7 +12,7 @@ from quantcli.system.progress import step
 
 _FEWEST_PAIRS, _MOST_PAIRS = 5, 500
 # Timing gets this share of the run's time so far; and longer if a verdict hangs on it.
-_SHARE, _LEAST_SECONDS, _SURE_SECONDS = 0.03, 0.02, 1.0
+_SHARE, _LEAST_SECONDS, _MOST_SECONDS, _SURE_SECONDS = 0.03, 0.02, 2.0, 1.0
 # A run this long is hardly slowed by cold caches, so the runs that measured the drift serve.
 _LONG_SECONDS = 0.05
 # Under this, a ratio is mostly the cost of a call. Above the ratio, a model counts as slower.
@@ -34,7 +34,8 @@ def measure_latency(
         seconds(reference), seconds(candidate)
     earlier = zip(reference.seconds[1:], candidate.seconds[1:], strict=False)
     pairs = [pair for pair in earlier if min(pair) >= _LONG_SECONDS]
-    started, budget = time.perf_counter(), 0 if pairs else max(_SHARE * elapsed, _LEAST_SECONDS)
+    share = min(max(_SHARE * elapsed, _LEAST_SECONDS), _MOST_SECONDS)
+    started, budget = time.perf_counter(), 0 if pairs else share
     with step("Timing both models"):
         while len(pairs) < _FEWEST_PAIRS or (
             len(pairs) < _MOST_PAIRS

@@ -8,6 +8,7 @@ import numpy as np
 
 from quantcli.numerics.arithmetic import IntType, usable_scale
 from quantcli.numerics.arrays import Array
+from quantcli.system.threads import mapped
 
 # The scales that are tried at 4 bits, relative to the one that clips nothing.
 _SHRINKS = np.array([1.06, 1.0, 0.96, 0.92, 0.88, 0.84, 0.8, 0.75, 0.68], np.float32)
@@ -16,7 +17,7 @@ _CHUNK_VALUES = 1 << 18
 
 
 def block_qparams(
-    matrix: Array, type_: IntType, size: int, importance: Array | None
+    matrix: Array, type_: IntType, size: int, importance: Array | None, threads: int = 1
 ) -> tuple[Array, Array]:
     """Scales and zero points [G, blocks, N] for `matrix` [G, K, N], with `importance` [K]."""
     groups, depth, width = matrix.shape
@@ -27,10 +28,8 @@ def block_qparams(
     weights = np.ones(depth, np.float32) if importance is None else importance / importance.max()
     weights = np.tile(np.pad(weights, (0, -depth % size)), groups).reshape(-1, 1, size)
     count = max(_CHUNK_VALUES // (size * width), 1)
-    found = [
-        _search(blocks[start : start + count], weights[start : start + count], type_)
-        for start in range(0, len(blocks), count)
-    ]
+    chunks = [slice(start, start + count) for start in range(0, len(blocks), count)]
+    found = mapped(lambda x: _search(blocks[x], weights[x], type_), chunks, threads)
     scale, zero = (np.concatenate(x).reshape(groups, -1, width) for x in zip(*found, strict=True))
     return usable_scale(scale), zero.astype(type_.container)
 

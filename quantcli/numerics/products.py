@@ -10,11 +10,13 @@ from quantcli.numerics.arrays import Array
 from quantcli.system.threads import mapped
 
 _ROWS_IN_A_PART, _MOST_PARTS = 384, 8
+# A plain product is cut in two even if its halves are this small.
+_ROWS_OF_A_PRODUCT = 192
 _WORTH_THREADS = 1 << 27  # multiplications
 
 
-def _parts(rows: int, products: int) -> list[slice]:
-    count = min(rows // _ROWS_IN_A_PART, _MOST_PARTS) // 2 * 2 if products >= _WORTH_THREADS else 1
+def _parts(rows: int, products: int, least: int = _ROWS_IN_A_PART) -> list[slice]:
+    count = min(rows // least, _MOST_PARTS) // 2 * 2 if products >= _WORTH_THREADS else 1
     size = -(-rows // max(count, 1))
     return [slice(start, start + size) for start in range(0, rows, size)]
 
@@ -22,7 +24,8 @@ def _parts(rows: int, products: int) -> list[slice]:
 def product(a: Array, b: Array, threads: int) -> Array:
     """[G, M, K] @ [G, K, N]."""
     result = np.empty((*a.shape[:2], b.shape[2]), np.result_type(a, b))
-    parts = _parts(a.shape[1], a.size * b.shape[2])
+    rows, products = a.shape[1], a.size * b.shape[2]
+    parts = _parts(rows, products, min(max(rows // 2, _ROWS_OF_A_PRODUCT), _ROWS_IN_A_PART))
     list(mapped(lambda x: np.matmul(a[:, x], b, result[:, x]), parts, min(threads, len(parts))))
     return result
 

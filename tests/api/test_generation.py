@@ -51,7 +51,7 @@ def test_each_layout_gives_a_folder_of_the_same_names_that_is_judged_as_a_whole(
     assert report.candidate.bytes == sum((tmp_path / "small" / x).stat().st_size for x in names)
     assert report.kernels.integer_share > 0.9
     shown = report.generation
-    assert shown.prefill.ratio > 0 and shown.decode.ratio > 0
+    assert shown.prefill.pairs >= 5 and shown.prefill.ratio > 0 and shown.decode.ratio > 0
     assert set(shown.text_before.split()) <= set(WORDS) and shown.text_after
     if ENCODER not in names:
         assert 0 < shown.kl_cached < 0.05 and shown.perplexity_cached_after > 1

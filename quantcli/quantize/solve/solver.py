@@ -246,7 +246,8 @@ def _solved(
     rounding, importance = _rounding(methods), None
     if problem and rounding and planned.weights.block_size:
         importance = rounding.importance(layer.depth, problem.hessians())
-    qparams = weight_qparams(wanted, planned.weights, layer.partners(), least, importance)
+    threads = inputs.threads if inputs else 1
+    qparams = weight_qparams(wanted, planned.weights, layer.partners(), least, importance, threads)
     if problem and rounding:
         codes = rounding.round(wanted, qparams, problem.hessians())
     else:

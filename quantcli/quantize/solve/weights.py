@@ -38,12 +38,13 @@ def weight_qparams(
     partners: Array | None,
     least_scale: Array | None = None,
     importance: Array | None = None,
+    threads: int = 1,
 ) -> WeightQParams:
     """The finest grid that holds `matrix` within the pair bound. Blocks may clip it."""
     if scheme.pair_bound is None:
         partners = None
     if scheme.block_size is not None:
-        found = block_qparams(matrix, scheme.type, scheme.block_size, importance)
+        found = block_qparams(matrix, scheme.type, scheme.block_size, importance, threads)
         return WeightQParams(*found, scheme, None)
     scale = np.maximum(matrix.max(1), -matrix.min(1)) / scheme.type.high
     if partners is not None and scheme.pair_bound is not None:
