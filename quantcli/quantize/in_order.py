@@ -31,7 +31,7 @@ def solve_in_order(
     methods: Sequence[Method],
     observing: Observing,
 ) -> Solution:
-    """`solution` with its layers. `base` is the float model with the solution's tables."""
+    """`solution` with all its layers. `base` is the float model with the solution's tables."""
     plan, collector = solution.plan, solver.collector
     plans = defaultdict(list)
     for planned in (x for x in plan.layers if not x.twin_of):
@@ -88,16 +88,13 @@ def solve_in_order(
                 for body in subgraphs(node):
                     yield from layers_in(body, False)
 
-    inputs, layers = (
-        solver.inputs_of(solution.quantizers, methods, observing.runtime.cores, seen),
-        {},
-    )
+    inputs = solver.inputs_of(solution.quantizers, methods, observing.runtime.cores, seen)
+    layers = dict(solution.layers)
     with step("Fitting the layers in order", len(plan.layers)) as advance:
         for planned in layers_in(emitter.model.graph, True):
-            solved = layers[planned.layer.label] = solver.layer(
-                planned, solution.quantizers, methods, inputs
-            )
-            emitter.layers.rewrite(planned, solved)
+            if (label := planned.layer.label) not in layers:
+                layers[label] = solver.layer(planned, solution.quantizers, methods, inputs)
+            emitter.layers.rewrite(planned, layers[label])
             advance(1)
     return replace(solution, layers=layers | of_twins(plan.layers, layers))
 

@@ -62,6 +62,16 @@ def test_a_split_table_decodes_with_and_without_the_runtimes_optimizations(tmp_p
         assert np.linalg.norm(got - want) < 0.15 * np.linalg.norm(want)
 
 
+def test_at_four_bits_only_the_last_layer_of_a_block_is_refitted(source, tmp_path):
+    with_it, without = (
+        calibrated(source, tmp_path, str(x), methods={"sequential": x}, mixed_widths=False, **FOUR)
+        for x in (True, False)
+    )
+    refitted = ["sequential" in layer.methods for layer in with_it.report.calibration.layers]
+    assert refitted == [False, False, True] * 3
+    assert with_it.report.task.kl < without.report.task.kl
+
+
 def test_a_layers_own_width_stands(source, tmp_path):
     run = calibrated(source, tmp_path, MatMul={"bits": {"weights": 4}}, **FOUR)
     assert set(widths(run)) == {"uint4"}

@@ -19,7 +19,7 @@ from quantcli.runtime.states import is_cache
 
 _SMALLEST_VOCABULARY = 64
 # So many logits stay in the processor's cache.
-_LOGITS_AT_ONCE, _SHORT = 1 << 17, 56
+_LOGITS_AT_ONCE, _SHORT = 1 << 17, 48
 # A masked model mostly repeats its input, and has no next token to be perplexed by.
 _REPEATS = 0.5
 

@@ -159,6 +159,10 @@ class Refitting(Correcting, ABC):
     Layers are then solved in order.
     """
 
+    def takes(self, plan: Plan, planned: LayerPlan) -> bool:
+        """A layer that it does not take is solved apart from the others, which is quicker."""
+        return True
+
     @abstractmethod
     def refit(self, problem: Problem) -> Array:
         """The matrix to round."""

@@ -17,6 +17,7 @@ from quantcli.graph.activations import slope_after
 from quantcli.numerics.arrays import Array
 from quantcli.numerics.products import product
 from quantcli.quantize.methods.method import Problem, Refitting
+from quantcli.quantize.plan.plan import LayerPlan, Plan
 
 # `a` is one number, which so many outputs are enough to estimate.
 _COLUMNS = 64
@@ -24,9 +25,20 @@ _COLUMNS = 64
 _LEAST_SHARE = 0.1
 # An output that is active on fewer rows than this is corrected less.
 _PRIOR_ROWS = 16
+# A layer with so many outputs for each input opens a block, as a packed query, key and value do.
+_WIDENING = 1.5
 
 
 class Sequential(Refitting):
+    def takes(self, plan: Plan, planned: LayerPlan) -> bool:
+        """In a 4-bit decoder, the last layer of an attention or an MLP absorbs the error of the
+        others. Those hold two thirds of the weights, and share their input or widen it."""
+        if not (plan.decodes and planned.has_blocks_beside):
+            return True
+        layer = planned.layer
+        alone = sum(x.layer.input is layer.input for x in plan.layers) == 1
+        return alone and layer.shape[layer.output_axis] < _WIDENING * layer.depth
+
     def refit(self, problem: Problem) -> Array:
         seen, matrix = problem.inputs.seen, problem.matrix.copy()
         assert seen is not None

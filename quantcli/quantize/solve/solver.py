@@ -102,11 +102,11 @@ class Solver:
         quantizers = self._ranges.solve(plan, proposals)
         quantizers |= {own: quantizers[leading] for own, leading in plan.twins.items()}
         wanted = [method for method in methods if not isinstance(method, Refitting)]
-        layers = (
-            {}
-            if len(wanted) < len(methods) and self.collector.has_data
-            else self._apart(plan.layers, quantizers, wanted)
-        )
+        refitting = [x for x in methods if isinstance(x, Refitting) and self.collector.has_data]
+        apart = [
+            x for x in plan.layers if not any(y.takes(plan, x.twin_of or x) for y in refitting)
+        ]
+        layers = self._apart(apart, quantizers, wanted) if apart else {}
         heads = {
             name: qparams_for(x.low * _HEADROOM, x.high * _HEADROOM, INT8)
             for planned in plan.tables
