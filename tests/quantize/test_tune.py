@@ -3,6 +3,7 @@ import pytest
 
 import quantcli
 from quantcli.quantize.search.accuracy import AccuracySearch
+from quantcli.quantize.search.levels import FLOAT
 from quantcli.quantize.search.trials import Trials
 from tests.nets import Net
 from tests.quantize.runs import calibrated
@@ -92,6 +93,28 @@ def test_an_answer_that_other_samples_do_not_confirm_is_not_met(source, tmp_path
     monkeypatch.setattr(AccuracySearch, "_is_confirmed", lambda *_, **__: False)
     run = calibrated(source, tmp_path, gates={"min_sqnr_db": 28}, tune=TUNE, effort="fast")
     assert not run.report.calibration.tune.met
+
+
+@pytest.mark.parametrize("refitting_wins", [False, True])
+def test_refitting_is_kept_only_if_it_is_no_worse(source, tmp_path, monkeypatch, refitting_wins):
+    build, gains = Trials.build, AccuracySearch.gains_by_refitting
+
+    def winner_in_float(trials, levels, thorough=False):
+        if thorough == refitting_wins:
+            levels = {x.layer.name: FLOAT for x in trials.plan.layers}
+        return build(trials, levels, thorough)
+
+    def rigged(search, levels):
+        assert search.is_met(levels)
+        with monkeypatch.context() as patch:
+            patch.setattr(Trials, "build", winner_in_float)
+            return gains(search, levels)
+
+    monkeypatch.setattr(AccuracySearch, "gains_by_refitting", rigged)
+    settings = {"gates": {"min_sqnr_db": 28}, "methods": {"sequential": True}}
+    run = calibrated(source, tmp_path, tune=TUNE, **settings)
+    assert run.report.passed
+    assert run.methods["sequential"].kept == refitting_wins
 
 
 def test_the_number_of_trials_does_not_grow_with_the_layers(tmp_path, monkeypatch):

@@ -70,6 +70,17 @@ class AccuracySearch:
         """Whether the model passes with every method, as a run without `--tune` makes it."""
         return self._holds(levels, thorough=True) and self._is_confirmed(levels, 0, thorough=True)
 
+    def gains_by_refitting(self, levels: Levels) -> bool:
+        """Refitting flatters the fitted samples most, so the others have to prefer it too."""
+        if self._unseen:
+            quick, thorough = (
+                slack(self._unseen.verdicts(self._trials.build(levels, x)), 0)
+                for x in (False, True)
+            )
+            if thorough < quick:
+                return False
+        return self.is_met(levels)
+
     def run(self, ranked: list[str]) -> tuple[Levels, bool]:
         """The levels, and whether they meet the gates. If not, they came closest."""
         if found := self._fewest(ranked):

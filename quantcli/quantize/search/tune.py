@@ -46,7 +46,8 @@ def tune(
             levels, ratio = SpeedSearch(job, samples.fitting[0], trials).run(levels, limit)
     chosen = trials.methods
     if accuracy and met and ranking and chosen != trials.quick:
-        chosen = chosen if trials.has_time() and accuracy.is_met(levels) else trials.quick
+        refit = trials.has_time() and accuracy.gains_by_refitting(levels)
+        chosen = chosen if refit else trials.quick
     record = TuneRecord(
         met=met and (ratio or 0) <= (limit or 0),
         timed_out=trials.timed_out,
