@@ -10,7 +10,8 @@ from quantcli.runtime.samples import Batch
 from quantcli.runtime.session import Session
 from quantcli.system.progress import step
 
-_FEWEST_PAIRS, _MOST_PAIRS = 5, 500
+# A model that seems slower is timed until it has the middle number of pairs.
+_FEWEST_PAIRS, _SURE_PAIRS, _MOST_PAIRS = 5, 30, 500
 # Timing gets this share of the run's time so far; and longer if a verdict hangs on it.
 _SHARE, _LEAST_SECONDS, _MOST_SECONDS, _SURE_SECONDS = 0.03, 0.02, 2.0, 1.0
 # A run this long is hardly slowed by cold caches, so the runs that measured the drift serve.
@@ -30,6 +31,9 @@ def measure_latency(
         session.run(batch)
         return session.seconds[-1]
 
+    def seems_slower() -> bool:
+        return len(pairs) < _SURE_PAIRS and is_slower(latency_of(pairs, reference))
+
     if not reference.seconds:  # the first run allocates
         seconds(reference), seconds(candidate)
     earlier = zip(reference.seconds[1:], candidate.seconds[1:], strict=False)
@@ -40,7 +44,7 @@ def measure_latency(
         while len(pairs) < _FEWEST_PAIRS or (
             len(pairs) < _MOST_PAIRS
             and (spent := time.perf_counter() - started) < max(budget, _SURE_SECONDS)
-            and (spent < budget or gated or is_slower(latency_of(pairs, reference)))
+            and (spent < budget or gated or seems_slower())
         ):
             pairs.append((seconds(reference), seconds(candidate)))
     return latency_of(pairs, reference)

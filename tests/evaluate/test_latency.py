@@ -1,6 +1,7 @@
 """The clock is scripted, so nothing here is timed."""
 
-from itertools import cycle
+from itertools import chain, cycle, repeat
+from types import SimpleNamespace
 
 import pytest
 
@@ -45,3 +46,12 @@ def test_long_runs_that_measured_the_drift_are_not_repeated():
         session.run(None)
     assert measure_latency(*sessions, None, elapsed=100).pairs == 7
     assert len(sessions[0].seconds) == 8
+
+
+@pytest.mark.parametrize(
+    ("after", "gated", "pairs"), [(5, False, 5), (20, False, 30), (5, True, 500)]
+)
+def test_timing_goes_past_its_share_only_for_a_warning_or_a_gate(monkeypatch, after, gated, pairs):
+    clock = SimpleNamespace(perf_counter=chain([0], repeat(0.5)).__next__)
+    monkeypatch.setattr("quantcli.evaluate.latency.time", clock)
+    assert measure_latency(Scripted(10), Scripted(after), None, 0, gated).pairs == pairs
