@@ -40,40 +40,44 @@ def up_to(name, included):
     return {each: index < count for index, each in enumerate(METHODS)}
 
 
-@pytest.fixture
-def case(source, name, tmp_path):
-    """The model and the settings for a method."""
-    if name == "hadamard":
-        return gated_language_model().save(tmp_path), {}
-    return source, {
-        "bits": {"weights": 4, "activations": "float"}
-    } if name == "channel_scales" else {}
+@pytest.fixture(scope="module", params=METHODS)
+def trial(request, source, tmp_path_factory):
+    """A method's name, its run, and a function that runs its model again."""
+    name, folder = request.param, tmp_path_factory.mktemp("trial")
+    model = gated_language_model().save(folder) if name == "hadamard" else source
+    settings = {"bits": {"weights": 4, "activations": "float"}} if name == "channel_scales" else {}
+
+    def again(stem, included):
+        methods, cache = up_to(name, included), folder / f"cache-{included}"
+        return calibrated(model, folder, stem, methods=methods, cache=cache, **settings)
+
+    return name, again("first", True), again
 
 
-@pytest.mark.parametrize("name", METHODS)
-def test_it_changes_the_model_does_no_harm_and_is_reported(case, tmp_path, name):
-    source, settings = case
-    without = calibrated(source, tmp_path, "without", methods=up_to(name, False), **settings)
-    run = calibrated(source, tmp_path, methods=up_to(name, True), **settings)
+@pytest.fixture(scope="module", params=[{"activation_scales": "dynamic"}, {"bits": 16}], ids=str)
+def scheme(request, source, tmp_path_factory):
+    """A scheme's settings, and its run with no method."""
+    settings = {"effort": "fast", **request.param}
+    return settings, calibrated(source, tmp_path_factory.mktemp("plain"), **settings)
+
+
+def test_it_changes_the_model_does_no_harm_and_is_reported(trial):
+    name, run, again = trial
+    without = again("without", False)
     assert run.output.read_bytes() != without.output.read_bytes()
     assert run.sqnr_db > without.sqnr_db - 0.5
     assert run.methods[name].kept and name not in without.methods
 
 
-@pytest.mark.parametrize("name", METHODS)
-def test_its_statistics_survive_the_cache(case, tmp_path, name):
-    source, settings = (
-        case[0],
-        {"methods": up_to(name, True), "cache": tmp_path / "cache", **case[1]},
-    )
-    first, again = (calibrated(source, tmp_path, stem, **settings) for stem in "ab")
-    assert again.report.calibration.cache.collected == 0
-    assert again.output.read_bytes() == first.output.read_bytes()
+def test_its_statistics_survive_the_cache(trial):
+    _, first, again = trial
+    cached = again("cached", True)
+    assert cached.report.calibration.cache.collected == 0
+    assert cached.output.read_bytes() == first.output.read_bytes()
 
 
 @pytest.mark.parametrize("name", METHODS)
-@pytest.mark.parametrize("settings", [{"activation_scales": "dynamic"}, {"bits": 16}], ids=str)
-def test_it_copes_alone_and_with_other_schemes(source, tmp_path, name, settings):
-    plain = calibrated(source, tmp_path, "plain", effort="fast", **settings)
-    run = calibrated(source, tmp_path, effort="fast", methods={name: True}, **settings)
+def test_it_copes_alone_and_with_other_schemes(source, scheme, tmp_path, name):
+    settings, plain = scheme
+    run = calibrated(source, tmp_path, methods={name: True}, **settings)
     assert run.sqnr_db > plain.sqnr_db - 1
