@@ -18,7 +18,7 @@ from quantcli.runtime.samples import Batch
 from quantcli.runtime.session import Runtime, Session
 from quantcli.system.threads import mapped
 
-_IN_MEMORY_BYTES, _MOST_WORKERS = 48 << 20, 4
+_IN_MEMORY_BYTES, _MOST_WORKERS = 16 << 20, 4
 
 
 class _Column:
