@@ -22,7 +22,7 @@ from quantcli.graph.load import Source
 from quantcli.graph.save import check_destination
 from quantcli.graph.symbols import Dim, dimensions
 from quantcli.runtime.providers import CPU, PLUGINS, provider_named
-from quantcli.runtime.session import Runtime, load
+from quantcli.runtime.session import Runtime, check_starts, load
 from quantcli.runtime.states import name_states
 from quantcli.system.errors import ConfigError, did_you_mean
 from quantcli.system.files import check_writable
@@ -54,6 +54,8 @@ def open_job(
     if provider == CPU and config.provider_options:
         raise config._origin.error(("provider_options",), "has no effect on the CPU. Remove it.")
     device = Runtime(config.threads, provider, foreign, tuple(config.provider_options.items()))
+    if not device.is_cpu:
+        check_starts(device)
     # A plugin compiles each graph for its device, which suits only a finished model.
     runtime = Runtime(config.threads, CPU, foreign) if provider in PLUGINS else device
     gates = config.gates

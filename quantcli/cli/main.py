@@ -87,6 +87,8 @@ def _explained(error: Exception) -> str:
         return str(error)
     if isinstance(error, MemoryError):
         return "Out of memory. Use smaller batches, or a machine with more memory."
+    if isinstance(error, ModuleNotFoundError) and error.name == "onnxruntime":
+        return "onnxruntime is not installed. Install it, or another build such as onnxruntime-gpu."
     if isinstance(error, OSError):
         where = f"{error.filename}: " if error.filename else ""
         remedy = "Check the file and its permissions."

@@ -17,7 +17,7 @@ from quantcli.numerics.arrays import Array
 from quantcli.runtime.providers import CPU, PLUGINS
 from quantcli.runtime.samples import Batch, InputSpec
 from quantcli.system import memory
-from quantcli.system.errors import DataError, ModelError, QuantcliError
+from quantcli.system.errors import ConfigError, DataError, ModelError, QuantcliError
 from quantcli.system.threads import cores
 
 _FATAL_ONLY = 4
@@ -189,8 +189,21 @@ def _dimension(dim: int | ir.SymbolicDim) -> int | str | None:
     return dim.value
 
 
-def _brief(error: Exception) -> str:
+def _brief(error: BaseException) -> str:
     return " ".join(str(error).split())[:500].rstrip(".")
+
+
+def check_starts(runtime: Runtime) -> None:
+    """Load a graph with no node, so that a failure is the provider's own."""
+    x = ir.val("x", ir.DataType.FLOAT, (1,))
+    graph = ir.Graph([x], [x], nodes=[], opset_imports={"": 13}, name="probe")
+    try:
+        Session(ir.Model(graph, ir_version=8), runtime)
+    except ModelError as error:
+        raise ConfigError(
+            f"{runtime.provider} does not start. Check its drivers and each --provider-option. "
+            f"onnxruntime says: {_brief(error.__cause__ or error)}."
+        ) from error
 
 
 def saturates(runtime: Runtime) -> bool:

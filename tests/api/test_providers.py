@@ -22,6 +22,17 @@ def test_a_provider_that_runs_no_node_is_an_error(tmp_path, monkeypatch):
     assert calibrated(mixed_net(), tmp_path / "b", effort="fast").report.placement == placement
 
 
+def test_a_provider_that_does_not_start_is_refused_before_the_model_is_read(tmp_path, monkeypatch):
+    def refuse(*_, **__):
+        raise RuntimeError("no backend path")
+
+    monkeypatch.setattr(opening, "provider_named", lambda *_: "AzureExecutionProvider")
+    monkeypatch.setattr("onnxruntime.InferenceSession", refuse)
+    monkeypatch.setattr(opening, "load", lambda _: pytest.fail("the model was read"))
+    with pytest.raises(ConfigError, match=r"does not start.*--provider-option.*no backend path"):
+        calibrated(mixed_net(), tmp_path, effort="fast")
+
+
 def test_a_file_that_is_no_plugin_and_options_for_the_cpu_are_refused(tmp_path):
     source = mixed_net().save(tmp_path)
     with pytest.raises(ConfigError, match="is no provider"):

@@ -97,6 +97,7 @@ def test_the_model_replaces_neither_data_nor_report(flags, message):
         (OSError(errno.ENOSPC, "No space left on device"), 3, "TMPDIR"),
         (MemoryError(), 3, "Out of memory"),
         (KeyError("oops"), 3, "fault of quantcli"),
+        (ModuleNotFoundError(name="onnxruntime"), 3, "onnxruntime is not installed"),
         (KeyboardInterrupt(), 130, "Interrupted"),
     ],
 )
