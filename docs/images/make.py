@@ -21,6 +21,7 @@ HERE = Path(__file__).resolve().parent
 SAMPLE = HERE.parents[1] / "sample_models" / "resnet_mini"
 COMMAND = (
     "calibrate model.onnx --data calib.npz --eval-data eval.npz -o model.int8.onnx --min-sqnr 25"
+    " --show-samples"
 )
 COLUMNS, LINE_PIXELS, SCALE = 104, 19, 1.25
 GREY, RED, GREEN, YELLOW = (220, 226, 232), (255, 122, 122), (86, 196, 125), (237, 169, 74)

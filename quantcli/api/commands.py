@@ -7,11 +7,12 @@ from typing import Any
 from quantcli.api import together
 from quantcli.api.conclude import conclude
 from quantcli.api.deliver import deliver
-from quantcli.api.folder import into_folder
+from quantcli.api.folder import Outputs, into_folder
+from quantcli.api.inputs import check_not_input
 from quantcli.api.layout import WHOLE, Layout, graph_in, layout_of
-from quantcli.api.opening import PathLike, check_not_input, open_job
+from quantcli.api.opening import PathLike, open_job
 from quantcli.api.report import ModelFile, Result
-from quantcli.config.loader import dump_config
+from quantcli.api.tuned import tuned_config_of
 from quantcli.config.resolve import ConfigSource, resolve
 from quantcli.config.schema import Config
 from quantcli.data.open import DataSource, check_data_keys, open_for
@@ -28,9 +29,8 @@ from quantcli.quantize.samples import open_samples, with_holdout
 from quantcli.runtime.samples import Batch
 from quantcli.runtime.session import input_specs, load
 from quantcli.system.errors import ConfigError, DataError, InputError, ModelError, did_you_mean
-from quantcli.system.files import write_atomic
-
-_HEADER = "# Written by `quantcli calibrate --tune`. With the same data it gives the same model.\n"
+from quantcli.system.files import settled
+from quantcli.system.seals import check_replaceable
 
 
 def calibrate(
@@ -55,23 +55,20 @@ def calibrate(
     has_data = data is not None or eval_data is not None
     layout = layout_of(Path(model), resolved.graphs)
 
-    def write(outputs: Layout) -> Result:
+    def write(outputs: Outputs) -> Result:
         if WHOLE not in layout:
             with together.open_jobs("calibrate", layout, outputs, resolved, has_data, inputs) as x:
-                return together.calibrate(Path(model), x, data, eval_data, keep_failed)
+                folders = Path(model), settled(Path(output))
+                return together.calibrate(folders, x, data, eval_data, keep_failed)
         destination = outputs[WHOLE]
         with open_job("calibrate", layout[WHOLE], destination, resolved, has_data, inputs) as job:
-            tuned = destination.with_suffix(".tuned.yaml")
             if resolved.tune.enabled:
-                check_not_input(tuned, inputs, resolved)
-            draft, pinned = quantize(job, open_samples(job.source, resolved, data, eval_data))
-            result = deliver(job, draft, keep_failed=keep_failed)
-            if result.output is None or not resolved.tune.enabled:
-                return result  # an earlier model that stays keeps its own config
-            write_atomic(tuned, _HEADER + dump_config(pinned))
-            return Result(result.report.with_tuned_config(tuned))
+                check_not_input(tuned := tuned_config_of(destination.path), inputs, resolved)
+                check_replaceable(tuned)
+            draft = quantize(job, open_samples(job.source, resolved, data, eval_data))
+            return deliver(job, draft, keep_failed=keep_failed)
 
-    return into_folder(Path(model), layout, Path(output), inputs, write)
+    return into_folder(Path(model), layout, Path(output), inputs, resolved, write)
 
 
 def _check_request(config: Config, data: DataSource | None, eval_data: DataSource | None) -> None:
@@ -110,13 +107,13 @@ def quant_embedding(
 
     graph = graph_in(Path(model), resolved.graphs)
 
-    def write(outputs: Layout) -> Result:
+    def write(outputs: Outputs) -> Result:
         with open_job("quant-embedding", graph, outputs[WHOLE], resolved, has_data, inputs) as job:
             batches = () if data is None else open_for(job.source, data, resolved)
             draft = compress(job, batches)
             return deliver(with_lean_reference(job), draft, keep_failed=keep_failed)
 
-    return into_folder(Path(model), {WHOLE: graph}, Path(output), inputs, write)
+    return into_folder(Path(model), {WHOLE: graph}, Path(output), inputs, resolved, write)
 
 
 def fuse(
@@ -141,13 +138,13 @@ def fuse(
 
     graph = graph_in(Path(model), resolved.graphs)
 
-    def write(outputs: Layout) -> Result:
+    def write(outputs: Outputs) -> Result:
         with open_job("fuse", graph, outputs.get(WHOLE), resolved, data is not None, inputs) as job:
             return deliver(job, fuse_and_check(job, data), keep_failed=keep_failed, dry_run=dry_run)
 
     if output is None:
         return write({})
-    return into_folder(Path(model), {WHOLE: graph}, Path(output), inputs, write)
+    return into_folder(Path(model), {WHOLE: graph}, Path(output), inputs, resolved, write)
 
 
 def compare(

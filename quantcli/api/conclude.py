@@ -10,6 +10,7 @@ from quantcli.evaluate import advice
 from quantcli.evaluate.baseline import Baseline, changes, mismatches, regressions
 from quantcli.evaluate.gates import judge, judge_drift
 from quantcli.evaluate.job import VERSIONS, Job
+from quantcli.evaluate.privacy import without_samples
 from quantcli.evaluate.record import SCHEMA_VERSION, KernelRecord, Measurements, Verdict
 from quantcli.graph.edit import opset
 from quantcli.quantize.record import CalibrationRecord
@@ -35,6 +36,8 @@ def conclude(
     **sections: Any,
 ) -> Report:
     """Judge `measured`. `verdicts` and the rest are the command's own additions."""
+    if not job.config.show_samples:
+        measured = without_samples(measured)
     gates = [*verdicts, *judge(job.config.gates, measured)]
     facts: dict[str, Any] = {
         "schema_version": SCHEMA_VERSION,

@@ -6,9 +6,11 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from quantcli.api.conclude import conclude
-from quantcli.api.report import ModelFile, Result
+from quantcli.api.report import ModelFile, Report, Result
+from quantcli.api.tuned import tuned_config_of, write_tuned_config
+from quantcli.config.schema import Config
 from quantcli.data.open import notes_of, remarks_of
-from quantcli.evaluate.job import Draft, Job
+from quantcli.evaluate.job import Draft, Job, Output
 from quantcli.evaluate.measure import check_original, measure, try_out
 from quantcli.evaluate.record import (
     DriftRecord,
@@ -21,18 +23,21 @@ from quantcli.runtime.samples import Batch
 from quantcli.system.errors import ModelError, QuantcliError
 from quantcli.system.progress import step
 from quantcli.system.scratch import working_folder
+from quantcli.system.seals import set_aside_unsealed
+from quantcli.system.signals import uninterrupted
 
 
 def deliver(job: Job, draft: Draft, *, keep_failed: bool = False, dry_run: bool = False) -> Result:
-    """Write the draft's model to the job's output, if it holds every gate."""
+    """Write the draft's model and any tuned config to the job's output, if it holds every gate."""
     model, batches, origin = draft.model, draft.batches, draft.origin
     with ExitStack() as stack:
         output = job.output
         if dry_run or output is None:
             folder = stack.enter_context(working_folder(Path(tempfile.gettempdir())))
-            output, dry_run = Path(folder, (output or job.source.path).name), True
+            scratch = folder / (output.path if output else job.source.path).name
+            output, dry_run = Output(scratch, output.final if output else Path()), True
         with step("Writing the model"):
-            written = stack.enter_context(staged(model, output, job.source))
+            written = stack.enter_context(staged(model, output.path, job.source, output.data_name))
         warnings = [*draft.warnings, *written.warnings, *notes_of(batches)]
         measured, notes = Measurements(), list[str]()
         try:
@@ -51,9 +56,10 @@ def deliver(job: Job, draft: Draft, *, keep_failed: bool = False, dry_run: bool 
                 raise _blame(job, batches, error) from error
             warnings.append(str(error))
         size_ratio = written.stored_bytes / job.source.stored_bytes
+        path = str(job.output.final) if job.output else ""
         report = conclude(
             job,
-            ModelFile(path=str(job.output or ""), bytes=written.stored_bytes, opset=opset(model)),
+            ModelFile(path=path, bytes=written.stored_bytes, opset=opset(model)),
             measured.model_copy(update={"size_ratio": size_ratio}),
             [*draft.verdicts, *finite_outputs(measured.drift)],
             [*warnings, *notes],
@@ -63,8 +69,19 @@ def deliver(job: Job, draft: Draft, *, keep_failed: bool = False, dry_run: bool 
         )
         if dry_run or not (report.passed or keep_failed):
             return Result(report)
-        written.commit()
+        with uninterrupted():
+            written.commit()
+            if draft.tuned:
+                report = _with_tuned_config(report, draft.tuned, output)
         return Result(report.model_copy(update={"written": True}))
+
+
+def _with_tuned_config(report: Report, config: Config, output: Output) -> Report:
+    path = tuned_config_of(output.path)
+    if remark := set_aside_unsealed(path):
+        report = report.model_copy(update={"warnings": (*report.warnings, remark)})
+    write_tuned_config(config, path, output.final.parent)
+    return report.with_tuned_config(tuned_config_of(output.final))
 
 
 def finite_outputs(drift: DriftRecord | None) -> list[Verdict]:

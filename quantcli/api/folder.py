@@ -1,105 +1,101 @@
 """An exporter's folder as the model, and a folder that loads in the same way as the result."""
 
-import re
 import shutil
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from pathlib import Path
 
-from quantcli.api.layout import WHOLE, Layout, all_graphs
-from quantcli.api.report import Result
+from quantcli.api.inputs import files_read, named_inputs
+from quantcli.api.layout import Layout, all_graphs
+from quantcli.api.loader_files import data_name, declare_external_data, loader_files
+from quantcli.api.report import FolderRecord, LeftOut, Result
+from quantcli.api.tuned import tuned_config_of
+from quantcli.config.schema import Config
+from quantcli.data.companions import CONFIG
+from quantcli.evaluate.job import Output
 from quantcli.graph.load import read
 from quantcli.system import files
 from quantcli.system.errors import InputError
-from quantcli.system.scratch import working_folder
+from quantcli.system.owned_folder import RECORD, OwnedFolder
 
-# Other frameworks' copies of the float weights, which would undo the saving.
-_WEIGHTS = (".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".h5", ".msgpack", ".gguf", ".ot")
-_OWN_FILES = re.compile(r".*\.([0-9a-f]{16}\.data|tuned\.yaml)")
+# Where each graph goes, by its part in the model.
+Outputs = Mapping[str, Output]
 
 
 def into_folder(
     model: Path,
     layout: Layout,
     output: Path,
-    inputs: Iterable[object],
-    write: Callable[[Layout], Result],
+    given: Iterable[object],
+    config: Config,
+    write: Callable[[Outputs], Result],
 ) -> Result:
-    """Call `write` with each graph's destination. For a folder, the other files go along."""
+    """Call `write` with each graph's destination. For a folder, its loaders' files go along.
+
+    `given` are the caller's data and config arguments.
+    """
+    output = files.settled(output)
     if not model.is_dir() or (output.suffix.lower() == ".onnx" and len(layout) == 1):
-        return write(dict.fromkeys(layout, output))
+        return write(dict.fromkeys(layout, Output(output, output)))
     if output.suffix.lower() == ".onnx":
         raise InputError(f"{model} holds several graphs, so -o has to name a folder.")
-    own = {part: graph.relative_to(model) for part, graph in layout.items()}
-    others = _other_files(model, layout.values())
-    named = [Path(given) for given in inputs if isinstance(given, str | Path)]
-    _check(output, [model, *named], {*own.values(), *others})
-    place = output.resolve()
-    with files.writing(output), working_folder(files.nearest_existing(place.parent)) as scratch:
-        staged = scratch / "new"
-        result = write({part: staged / name for part, name in own.items()})
-        if result.output is not None:
-            for name in others:
-                (staged / name).parent.mkdir(exist_ok=True)
-                shutil.copyfile(model / name, staged / name)
-            move_folder(staged, output)
-    return _at(result, output / own[WHOLE] if WHOLE in own else output)
+    named = named_inputs(given, config)
+    _check_place(output, model, named)
+    graphs = {part: graph.relative_to(model) for part, graph in layout.items()}
+    data_names = {part: data_name(model, graph) for part, graph in layout.items()}
+    copied = [path.relative_to(model) for path in loader_files(model, layout.values())]
+    weights = [x for graph in layout.values() for x in (graph, *read(graph).data_files)]
+    folder = OwnedFolder(output, [*weights, *files_read([model, *named])])
+
+    names = [*graphs.values(), *(x for x in copied if not files.is_copy(output / x, model / x))]
+    if config.tune.enabled:
+        names += map(tuned_config_of, graphs.values())
+    folder.check(name.as_posix() for name in names)
+    with folder.staging() as staged:
+        result = write(
+            {part: Output(staged / x, output / x, data_names[part]) for part, x in graphs.items()}
+        )
+        if not result.report.written:
+            return result
+        with files.writing(output):
+            for name in copied:
+                _copy(model / name, staged / name)
+        declare_external_data(
+            staged / CONFIG,
+            {x.name: (staged / x.parent / data_names[k]).exists() for k, x in graphs.items()},
+        )
+        folder.commit(staged)
+    record = FolderRecord(
+        copied=tuple(name.as_posix() for name in copied),
+        left_out=tuple(_left_out(model, model, [model / x for x in copied], weights)),
+    )
+    return Result(result.report.model_copy(update={"folder": record}))
 
 
-def _other_files(model: Path, graphs: Collection[Path]) -> list[Path]:
-    """All but weights: those of the graphs, of their variants and of other frameworks."""
-    weights = [file for graph in graphs for file in read(graph).data_files]
-    variants = tuple(graph.name for graph in all_graphs(model))
-    return [
-        path.relative_to(model)
-        for folder in dict.fromkeys((model, *(graph.parent for graph in graphs)))
-        for path in sorted(folder.iterdir())
-        if path.is_file()
-        and not path.name.startswith((".", *variants))
-        and path.suffix.lower() not in _WEIGHTS
-        and not _OWN_FILES.fullmatch(path.name)
-        and not any(files.same_file(path, each) for each in weights)
-    ]
-
-
-def _check(output: Path, inputs: list[Path], names: set[Path]) -> None:
-    """Only an empty folder is replaced, or one that holds an earlier result and nothing else."""
-    place = output.resolve()
-    if inputs and inputs[0].resolve() in place.parents:
+def _check_place(output: Path, model: Path, named: Iterable[Path]) -> None:
+    if any(files.same_file(output, path) for path in (model, *named)):
+        raise InputError(f"{output} is an input. Choose another name for the output.")
+    if files.real(output).is_relative_to(files.real(model)):
         raise InputError(f"{output} lies inside the model's folder. Choose another place.")
-    if any(place in (path.resolve(), *path.resolve().parents) for path in inputs):
-        raise InputError(f"{output} is an input, or holds one. Choose another name for the output.")
-    if output.exists() and not output.is_dir():
-        raise InputError(f"{output} is a file. Name a folder, or a file that ends in .onnx.")
-    for path in sorted(output.rglob("*")):
-        name = path.relative_to(output)
-        is_ours = name in names or any(name == each.parent for each in names)
-        if not is_ours and not _OWN_FILES.fullmatch(path.name):
-            raise InputError(
-                f"{output} holds {name}, which is no part of this result. "
-                "Name a new or an empty folder."
-            )
 
 
-def move_folder(new: Path, output: Path) -> None:
-    """`new` has to lie in a working folder, into which an earlier result is moved."""
-    _check(output, [], {path.relative_to(new) for path in new.rglob("*")})
-    place, old = output.resolve(), new.with_name("old")
-    place.parent.mkdir(parents=True, exist_ok=True)
-    if place.exists():
-        place.rename(old)
-    try:
-        new.rename(place)
-    except BaseException:
-        if old.exists() and not place.exists():
-            old.rename(place)
-        raise
+def _copy(source: Path, destination: Path) -> None:
+    """Nobody may read the copy who may not read the original."""
+    destination.parent.mkdir(parents=True, exist_ok=True)
+    shutil.copyfile(source, destination)
+    destination.chmod(destination.stat().st_mode & (source.stat().st_mode | 0o600))
 
 
-def _at(result: Result, path: Path) -> Result:
-    """The result with the paths that its files have now."""
-    report = result.report
-    assert report.candidate is not None
-    candidate = report.candidate.model_copy(update={"path": str(path)})
-    if report.tuned_config:
-        report = report.with_tuned_config(path.with_suffix(".tuned.yaml"))
-    return Result(report.model_copy(update={"candidate": candidate}))
+def _left_out(
+    model: Path, folder: Path, copied: Collection[Path], weights: Collection[Path]
+) -> Iterator[LeftOut]:
+    """A sub-folder of which nothing was taken is one entry."""
+    for path in sorted(folder.iterdir()):
+        name = path.relative_to(model).as_posix()
+        if path in copied or name == RECORD or any(files.same_file(path, x) for x in weights):
+            continue
+        if any(path in each.parents for each in (*copied, *weights)):
+            yield from _left_out(model, path, copied, weights)
+        elif path in all_graphs(model):
+            yield LeftOut(name=name, reason="it is a graph that was not taken")
+        else:
+            yield LeftOut(name=name + "/" * path.is_dir(), reason="no known loader needs it")

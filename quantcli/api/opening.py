@@ -3,7 +3,7 @@
 import os
 import time
 from collections.abc import Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from importlib import import_module
 from pathlib import Path
@@ -11,12 +11,11 @@ from pathlib import Path
 import onnx_ir as ir
 from threadpoolctl import ThreadpoolController
 
-from quantcli.config.base import Section
+from quantcli.api.inputs import check_not_input
 from quantcli.config.schema import Config
-from quantcli.data.companions import NAMES
 from quantcli.evaluate.baseline import read_baseline
 from quantcli.evaluate.gates import needs_data
-from quantcli.evaluate.job import Job
+from quantcli.evaluate.job import Job, Output
 from quantcli.evaluate.metric import load_metrics
 from quantcli.graph.load import Source
 from quantcli.graph.save import check_destination
@@ -25,21 +24,18 @@ from quantcli.runtime.providers import CPU, PLUGINS, provider_named
 from quantcli.runtime.session import Runtime, check_starts, load
 from quantcli.runtime.states import name_states
 from quantcli.system.errors import ConfigError, did_you_mean
-from quantcli.system.files import check_writable
+from quantcli.system.files import check_writable, settled
 from quantcli.system.progress import step
-from quantcli.system.user_code import parse_reference
 from quantcli.targets import target_named
 
 PathLike = str | os.PathLike[str]
-# No reader of a data folder opens these, so results may be kept there.
-_RESULTS = (".onnx", ".json", ".html", ".md", ".xml")
 
 
 @contextmanager
 def open_job(
     command: str,
     model: PathLike,
-    output: PathLike | None,
+    output: Output | None,
     config: Config,
     has_data: bool = True,
     inputs: Iterable[object] = (),
@@ -66,18 +62,17 @@ def open_job(
         raise ConfigError("gates.tolerance has no effect without a baseline. Add --baseline.")
     with step("Reading the model"):
         source = _with_shapes(load(Path(model)), config)
-    destination = None if output is None else Path(output)
-    if destination is not None:
-        check_destination(destination, source)
-        check_not_input(destination, inputs, config)
+    if output is not None:
+        check_destination(output.path, source)
+        check_not_input(output.path, (model, *inputs), config)
     if config.cache:
-        check_writable(config.cache / "statistics")
+        check_writable(settled(config.cache) / "statistics")
     _check_output_names(config, source)
     _check_states(config, source)
     name_states(source.model, config.data.states)
     metrics = load_metrics(gates)
     with _blas_limit(command, config):
-        yield Job(command, config, source, destination, runtime, device, metrics, baseline, started)
+        yield Job(command, config, source, output, runtime, device, metrics, baseline, started)
 
 
 def _blas_limit(command: str, config: Config) -> AbstractContextManager[object]:
@@ -142,23 +137,3 @@ def _check_states(config: Config, source: Source) -> None:
                 hint = did_you_mean(name, known) or f" It has {', '.join(known[:10])}."
                 message = f"the model has no {kind} {name!r}.{hint}"
                 raise config._origin.error(("data", "states", fed), message)
-
-
-def check_not_input(path: Path, given: Iterable[object], config: Config) -> None:
-    """Refuse a `path` that cannot be written, or that `given` or `config` names as an input."""
-    sections = [config.gates, *(part for _, part in config.data if isinstance(part, Section))]
-    values = [value for section in (config.data, *sections) for _, value in section]
-    named = [value for value in values if isinstance(value, Path)]
-    named += [_file(gate.function) for gate in config.gates.metrics]
-    named += [_file(os.fspath(value)) for value in given if isinstance(value, str | os.PathLike)]
-    named += [Path(file)] if (file := config._origin.places.get(())) else []
-    if path.suffix.lower() not in _RESULTS or path.name in NAMES:
-        with suppress(OSError, RuntimeError):  # check_writable tells what is wrong with the path
-            if path.is_file() and any(other.resolve() in path.resolve().parents for other in named):
-                named.append(path)
-    check_writable(path, named)
-
-
-def _file(text: str) -> Path:
-    reference = parse_reference(text)
-    return reference[0] if reference else Path(text)

@@ -31,6 +31,20 @@ class ModelFile(Record):
     opset: int | None = None
 
 
+class LeftOut(Record):
+    """A file or sub-folder of the model's folder that the result lacks."""
+
+    name: str
+    reason: str
+
+
+class FolderRecord(Record):
+    """What a result's folder has besides its graphs, and what it has not."""
+
+    copied: tuple[str, ...]
+    left_out: tuple[LeftOut, ...]
+
+
 class Report(Record):
     """What one command did and measured. A section that does not apply is null."""
 
@@ -63,8 +77,11 @@ class Report(Record):
     embedding: EmbeddingRecord | None = None
     fusion: FusionRecord | None = None
     inspection: InspectionRecord | None = None
+    folder: FolderRecord | None = None
     config: dict[str, Any]
     versions: dict[str, str]
+    seal: str | None = None
+    """In a file, the hash by which a later run knows that it is quantcli's own and unchanged."""
 
     @property
     def tuned_config(self) -> str | None:

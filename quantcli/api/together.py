@@ -15,7 +15,7 @@ from quantcli.config.schema import Config
 from quantcli.data.batches import Batches
 from quantcli.data.open import DataSource
 from quantcli.evaluate.inspection.describe import describe
-from quantcli.evaluate.job import Draft
+from quantcli.evaluate.job import Draft, Output
 from quantcli.evaluate.measure import look_at, try_out
 from quantcli.evaluate.record import Measurements
 from quantcli.evaluate.together import Jobs, joined, joined_kernels, measure_together
@@ -32,14 +32,13 @@ from quantcli.system.progress import step
 def open_jobs(
     command: str,
     layout: Layout,
-    outputs: Mapping[str, Path],
+    outputs: Mapping[str, Output],
     config: Config,
     has_data: bool = True,
     inputs: Iterable[object] = (),
 ) -> Iterator[Jobs]:
-    for keys in [("shapes",)] * bool(config.shapes) + [("data", "states")] * bool(
-        config.data.states
-    ):
+    if config.shapes or config.data.states:
+        keys = ("shapes",) if config.shapes else ("data", "states")
         raise config._origin.error(keys, "is for one graph. Name a file, or remove it.")
     with open_job(command, layout[DECODER], outputs.get(DECODER), config, has_data, inputs) as job:
         yield {
@@ -60,7 +59,11 @@ def _described(folder: Path, sources: Iterable[Source], hashed: bool = False) ->
 
 
 def calibrate(
-    folder: Path, jobs: Jobs, data: DataSource | None, eval_data: DataSource | None, keep: bool
+    folders: tuple[Path, Path],
+    jobs: Jobs,
+    data: DataSource | None,
+    eval_data: DataSource | None,
+    keep: bool,
 ) -> Result:
     """Write every graph, if together they hold every gate, or with `keep`."""
     samples = open_sources(jobs, data, eval_data)
@@ -68,16 +71,20 @@ def calibrate(
     with ExitStack() as stack:
         with step("Writing the model"):
             written = {
-                part: stack.enter_context(staged(drafts[part].model, job.output, job.source))
+                part: stack.enter_context(
+                    staged(drafts[part].model, job.output.path, job.source, job.output.data_name)
+                )
                 for part, job in jobs.items()
                 if job.output
             }
         measured, notes = _measured(jobs, drafts, written, samples.evaluation)
-        original = _described(folder, (job.source for job in jobs.values()), hashed=True)
+        original = _described(folders[0], (job.source for job in jobs.values()), hashed=True)
         size = sum(x.stored_bytes for x in written.values())
         report = conclude(
             jobs[DECODER],
-            ModelFile(path="", bytes=size, opset=max(opset(x.model) for x in drafts.values())),
+            ModelFile(
+                path=str(folders[1]), bytes=size, opset=max(opset(x.model) for x in drafts.values())
+            ),
             measured.model_copy(update={"size_ratio": size / original.bytes}),
             [*whole.verdicts, *finite_outputs(measured.drift)],
             [

@@ -17,11 +17,11 @@ from quantcli.system.files import write_atomic
 
 def main() -> None:
     """Run the job, and leave its receipt where the order says."""
-    job, folder, threads, answer = pickle.load(sys.stdin.buffer)
+    job, folder, staged, threads, answer = pickle.load(sys.stdin.buffer)
     lifeline = os.dup(sys.stdin.fileno())
     os.dup2(os.open(os.devnull, os.O_RDONLY), sys.stdin.fileno())  # user code must not wait on it
     threading.Thread(target=_end_with_parent, args=(lifeline,), daemon=True).start()
-    write_atomic(answer, _receipt(job, folder, threads).model_dump_json())
+    write_atomic(answer, _receipt(job, folder, staged, threads).model_dump_json())
 
 
 def _end_with_parent(lifeline: int) -> None:
@@ -29,12 +29,12 @@ def _end_with_parent(lifeline: int) -> None:
     kill_group(os.getpid())
 
 
-def _receipt(job: Job, folder: Path, threads: int) -> Receipt:
+def _receipt(job: Job, folder: Path, staged: Path, threads: int) -> Receipt:
     status: Status = "crashed"
     try:
         from quantcli.batch.steps import run_steps  # slow, so only once the parent is watched
 
-        return run_steps(job, folder, threads)
+        return run_steps(job, folder, staged, threads)
     except InputError as error:
         status, message = "refused", str(error)
     except MemoryError:

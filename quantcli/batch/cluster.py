@@ -50,7 +50,9 @@ def connected(
 def _submit(client: Any, output: Path, marker: Path, stop: threading.Event, job: Job) -> Outcome:
     """When a worker dies, the scheduler gives its job to another."""
     try:
-        future = client.submit(partial(_on_worker, job, output / job.name, marker), pure=False)
+        future = client.submit(
+            partial(_on_worker, job, output / job.name, marker.absolute()), pure=False
+        )
         staffed = time.monotonic()
         while not stop.is_set() and time.monotonic() - staffed < job.timeout:
             with suppress(TimeoutError):

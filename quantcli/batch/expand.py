@@ -101,7 +101,9 @@ class _Reader:
             raise config._origin.error((key,), message)
 
     def _name(self, cell: _Cell, model: Path) -> str:
-        name = cell.entry.name or (model.parent.name if model.stem == "model" else model.stem)
+        name = cell.entry.name or (
+            model.absolute().parent.name if model.stem == "model" else model.stem
+        )
         try:
             return checked_name(name if cell.variant is None else f"{name}-{cell.variant}")
         except ValueError as error:
@@ -126,7 +128,9 @@ def _void_keys(job: Defaults) -> set[str]:
     """Keys about data that this job has no use for, though others with its defaults may."""
     void = {"holdout"} if job.eval_data else set()
     if job.data is None:
-        void |= {"holdout", "cache"} | (set() if job.eval_data else {"data", "max_samples"})
+        void |= {"holdout", "cache"} | (
+            set() if job.eval_data else {"data", "max_samples", "show_samples"}
+        )
     return void
 
 

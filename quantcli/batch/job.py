@@ -1,8 +1,9 @@
 """A job with everything decided, and the files that it leaves in its folder."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from quantcli.config.paths import with_paths
 from quantcli.config.schema import Config
 
 MODEL, MODEL_FOLDER = "model.onnx", "model"
@@ -24,7 +25,7 @@ class Step:
 
 @dataclass(frozen=True)
 class Job:
-    """Paths are absolute, so that a job can run in any process that shares the storage."""
+    """Paths are as the user gave them, and lead from `current_folder`."""
 
     name: str
     model: Path
@@ -33,6 +34,23 @@ class Job:
     steps: tuple[Step, ...]
     timeout: float
     keep_failed: bool
+    current_folder: Path = field(default_factory=Path.cwd)
+
+    def anchored(self) -> "Job":
+        """With absolute paths, for a process that has another current folder."""
+        anchor = self.current_folder.joinpath
+        return replace(
+            self,
+            model=anchor(self.model),
+            data=self.data and anchor(self.data),
+            eval_data=self.eval_data and anchor(self.eval_data),
+            steps=tuple(replace(x, config=with_paths(x.config, anchor)) for x in self.steps),
+        )
+
+    def showing_samples(self) -> "Job":
+        update = {"show_samples": bool(self.data or self.eval_data)}
+        steps = (replace(x, config=x.config.model_copy(update=update)) for x in self.steps)
+        return replace(self, steps=tuple(steps))
 
     @property
     def result(self) -> str:
@@ -54,4 +72,10 @@ class Job:
     def files(self) -> list[str]:
         """The names that the job may write, external data and a model's folder apart."""
         reports = (stem + suffix for stem in self.report_stems() for suffix in REPORT_FORMATS)
-        return [MODEL, RECEIPT, LOG, *reports, *self.tuned_configs().values()]
+        model = [MODEL] if self.result == MODEL else []
+        return [*model, RECEIPT, LOG, *reports, *self.tuned_configs().values()]
+
+
+def is_of_model(name: str) -> bool:
+    """Whether a file in a job's folder belongs to the model, as its data and tuned config do."""
+    return name.startswith(MODEL_FOLDER)

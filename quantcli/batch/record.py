@@ -72,3 +72,4 @@ class Summary(Record):
     shard: tuple[int, int] | None = None
     exit_code: int
     jobs: tuple[Outcome, ...]
+    seal: str | None = None

@@ -41,7 +41,6 @@ def run_jobs(
     jobs: Sequence[Job], output: Path, at_once: int | None, scheduler: str | None, watcher: Watcher
 ) -> list[Outcome]:
     """The outcomes, in the order of `jobs`. An interrupt ends the local jobs that are running."""
-    output = output.absolute()
     at_once = max(1, min(at_once or (_AT_ONCE_ON_A_CLUSTER if scheduler else 1), len(jobs)))
     threads = max(1, cores() // at_once)
     stop = threading.Event()

@@ -1,76 +1,93 @@
 """Running one job's steps, in the process that is the job's own."""
 
+import shutil
 from pathlib import Path
 from typing import Any
 
 import quantcli
-from quantcli.api.folder import move_folder
 from quantcli.api.layout import graph_in
 from quantcli.api.report import Report
-from quantcli.batch.job import REPORT_FORMATS, Job, Step
+from quantcli.api.tuned import tuned_config_of, write_tuned_config
+from quantcli.batch.job import MODEL, REPORT_FORMATS, Job, Step
 from quantcli.batch.record import Outcome, Receipt, StepOutcome
 from quantcli.batch.reuse import external_hashes
+from quantcli.config.loader import load_config
+from quantcli.data.companions import NAMES, beside
 from quantcli.data.listing import files_under
 from quantcli.data.open import DataSource
-from quantcli.graph.save import data_files_of, move
+from quantcli.graph.save import data_files_of
 from quantcli.quantize.samples import open_samples, with_holdout
 from quantcli.reports.formats import write_report
 from quantcli.reports.views import summary
 from quantcli.runtime.session import load
 from quantcli.runtime.states import name_states
 from quantcli.system.files import file_hash
+from quantcli.system.owned_folder import RECORD
 from quantcli.system.scratch import working_folder
 
 
-def run_steps(job: Job, folder: Path, threads: int) -> Receipt:
-    """Run the steps until one fails a gate; write their reports, and the model, to `folder`."""
-    external_data, data_files = _external_data(job.model)
+def run_steps(job: Job, folder: Path, staged: Path, threads: int) -> Receipt:
+    """Run the steps until one fails; leave in `staged` the reports and the model for `folder`."""
+    external_data = _external_data(job.model)
     reports: list[Report] = []
-    files: list[Path] = []
-    with working_folder(folder) as work:
+    with working_folder(staged.parent) as work:
         current, shown_as = job.model, {}
         for number, step in enumerate(job.steps, start=1):
             output = work / str(number) / job.result
             shown_as[str(output)] = f"the result of step {number}"
-            reports.append(_call(job, step, current, output, threads))
-            tuned = job.tuned_configs().get(number - 1)
-            if reports[-1].written and tuned and reports[-1].tuned_config:
-                files.append(folder / tuned)
-                reports[-1] = _with_tuned_config_at(reports[-1], files[-1])
-            current = output if reports[-1].written else current
-            usable = reports[-1].written or step.command == "compare"
-            written = usable and (reports[-1].passed or job.keep_failed)
+            report = _call(job, step, current, output, threads)
+            if report.tuned_config:
+                name = job.tuned_configs()[number - 1]
+                _move_tuned_config(Path(report.tuned_config), staged / name, folder)
+                report = report.with_tuned_config(folder / name)
+            if report.written:
+                current = output
+                _copy_companions(job.model, output)
+            reports.append(report)
+            usable = report.written or step.command == "compare"
+            written = usable and (report.passed or job.keep_failed)
             if not written:
                 break
         if written:
-            files += _delivered(current, folder / job.result, (job.model, *data_files))
+            _move_result(current, staged)
             shown_as[str(current)] = str(folder / job.result)
+        else:  # an earlier model that stays keeps its own config
+            (staged / tuned_config_of(Path(MODEL))).unlink(missing_ok=True)
     stems = job.report_stems()
     by_stem = {stem: _renamed(each, shown_as) for stem, each in zip(stems, reports, strict=False)}
     for stem, report in by_stem.items():
         for suffix in REPORT_FORMATS:
-            files.append(folder / (stem + suffix))
-            write_report(report, files[-1])
+            write_report(report, staged / (stem + suffix))
     return Receipt(
         outcome=_outcome(job, by_stem, written),
         external_data=external_data,
-        outputs={file.relative_to(folder).as_posix(): file_hash(file) for file in files},
+        outputs={x.relative_to(staged).as_posix(): file_hash(x) for x in files_under(staged)},
     )
 
 
-def _delivered(result: Path, place: Path, inputs: tuple[Path, ...]) -> list[Path]:
+def _move_tuned_config(source: Path, destination: Path, final_folder: Path) -> None:
+    write_tuned_config(load_config(source), destination, final_folder)
+    source.unlink()
+
+
+def _copy_companions(model: Path, result: Path) -> None:
+    """The next step prepares its data by the files that lie beside the job's model."""
+    if not model.is_dir():
+        for path in filter(None, (beside(model, name) for name in NAMES)):
+            shutil.copyfile(path, result.with_name(path.name))
+
+
+def _move_result(result: Path, staged: Path) -> None:
     if result.is_dir():
-        move_folder(result, place)
-        return files_under(place)
-    move(result, place, inputs)
-    return [place, *data_files_of(place)]
+        (result / RECORD).unlink()  # the job's own record covers these files
+    for path in (*data_files_of(result), result):
+        path.rename(staged / path.name)
 
 
-def _external_data(model: Path) -> tuple[dict[str, str], tuple[Path, ...]]:
+def _external_data(model: Path) -> dict[str, str]:
     if model.is_dir():  # all of which is hashed
-        return {}, ()
-    source = load(model)
-    return external_hashes(model, source.data_locations), source.data_files
+        return {}
+    return external_hashes(model, load(model).data_locations)
 
 
 def _call(job: Job, step: Step, model: Path, output: Path, threads: int) -> Report:
@@ -92,13 +109,6 @@ def _call(job: Job, step: Step, model: Path, output: Path, threads: int) -> Repo
         ).report
     command = quantcli.fuse if step.command == "fuse" else quantcli.quant_embedding
     return command(model, output, data=measured_on, **options).report
-
-
-def _with_tuned_config_at(report: Report, path: Path) -> Report:
-    """Move the config that tuning wrote out of the working folder."""
-    assert report.tuned_config
-    Path(report.tuned_config).replace(path)
-    return report.with_tuned_config(path)
 
 
 def _renamed(report: Report, shown_as: dict[str, str]) -> Report:

@@ -14,7 +14,7 @@ from quantcli.reports import html, junit, markdown
 from quantcli.reports.blocks import Block, Cell, Note, Table, counted, number
 from quantcli.reports.document import Page
 from quantcli.system.errors import InputError
-from quantcli.system.files import write_atomic
+from quantcli.system.seals import BLANK, write_sealed
 
 Shard = tuple[int, int]
 _IN_ORDER_UP_TO = 40
@@ -34,9 +34,8 @@ def label(shard: tuple[object, object] | None) -> str:
 def merge(jobs: Sequence[Job], folders: Sequence[Path]) -> list[Outcome]:
     """Every job's outcome, from the shards' summaries in `folders` or one level below."""
     patterns = ("summary-*-of-*.json", "*/summary-*-of-*.json")
-    found = {
-        file.resolve() for folder in folders for each in patterns for file in folder.glob(each)
-    }
+    matches = (file for folder in folders for each in patterns for file in folder.glob(each))
+    found = {file.resolve(): file for file in matches}.values()
     if not found:
         names = ", ".join(map(str, folders))
         raise InputError(f"There is no shard's summary in {names}. Run --shard I/N first.")
@@ -85,12 +84,12 @@ def summary_files(output: Path, shard: tuple[object, object] | None) -> list[Pat
 def write_summary(summary: Summary, path: Path) -> None:
     suffix = path.suffix.lower()
     if suffix == ".json":
-        text = summary.model_dump_json(indent=2) + "\n"
+        text = summary.model_copy(update={"seal": BLANK}).model_dump_json(indent=2) + "\n"
     elif suffix == ".xml":
         text = junit.render([_suite(outcome) for outcome in summary.jobs])
     else:
         text = (html if suffix == ".html" else markdown).render(page_of(summary))
-    write_atomic(path, text)
+    write_sealed(path, text)
 
 
 def verdict_of(outcome: Outcome) -> Cell:

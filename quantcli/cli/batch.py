@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from quantcli.cli import options
+from quantcli.cli import options, stale
 
 if TYPE_CHECKING:
     from quantcli.batch.record import Summary
@@ -65,6 +65,7 @@ def _shard(ctx: click.Context, _: click.Parameter, text: str | None) -> tuple[in
     multiple=True,
     help="Also write the summary as .json, .html, .md or .xml (JUnit). Repeatable.",
 )
+@options.show_samples
 @options.verbosity
 def command(
     jobs_file: Path,
@@ -74,6 +75,7 @@ def command(
     shard_folders: tuple[Path, ...],
     scheduler: str | None,
     reports: tuple[Path, ...],
+    show_samples: bool | None,
     quiet: bool,
     verbose: bool,
 ) -> None:
@@ -85,29 +87,39 @@ def command(
     # Imported here to keep `--help` quick.
     from quantcli.batch import expand, live, runner, summary
     from quantcli.reports import formats, terminal
-    from quantcli.system.files import check_writable
+    from quantcli.system.files import check_writable, settled
+    from quantcli.system.seals import check_replaceable
 
-    if shard_folders and (shard or scheduler or at_once):
-        raise click.UsageError("--merge runs no job; drop --shard, --scheduler and --jobs.")
+    if shard_folders and (shard or scheduler or at_once or show_samples):
+        raise click.UsageError(
+            "--merge runs no job; drop --shard, --scheduler, --jobs and --show-samples."
+        )
     every = expand.read_jobs(jobs_file)
-    files = [*summary.summary_files(output, shard), *reports]
+    output = settled(output)
+    files = [*summary.summary_files(output, shard), *map(settled, reports)]
     for file in files:
         formats.check_format(file)
         check_writable(file, [jobs_file])
     runner.check_outputs(every, output, files)
+    for file in files:
+        check_replaceable(file)
+    context = click.get_current_context()
     if shard_folders:
         outcomes = summary.merge(every, shard_folders)
     else:
         for file in files:  # a run that is killed must not leave an old verdict standing
-            file.unlink(missing_ok=True)
+            stale.remove_report(file, context)
         jobs = summary.share(every, shard)
+        if show_samples:
+            jobs = [job.showing_samples() for job in jobs]
         with live.watching(len(jobs), terminal.console(stderr=True), quiet) as watcher:
             outcomes = runner.run_jobs(jobs, output, at_once, scheduler, watcher)
     result = summary.summarise(every, shard, outcomes)
     for file in files:
         summary.write_summary(result, file)
+        stale.restore_permissions(file, context)
     _show(result, quiet, verbose)
-    click.get_current_context().exit(result.exit_code)
+    context.exit(result.exit_code)
 
 
 def _show(result: "Summary", quiet: bool, verbose: bool) -> None:

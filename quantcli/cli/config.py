@@ -9,7 +9,7 @@ import click
 from quantcli.cli import options
 from quantcli.reports.blocks import visible
 from quantcli.system.errors import InputError
-from quantcli.system.files import check_writable, write_atomic
+from quantcli.system.files import check_writable, settled, write_atomic
 
 _CONFIGURED = ("calibrate", "quant-embedding", "fuse", "compare")
 
@@ -32,7 +32,7 @@ def init(output: Path | None) -> None:
     if output is None:
         click.echo(text, nl=False)
         return
-    check_writable(output)
+    check_writable(output := settled(output))
     if output.exists():
         raise InputError(f"{output} already exists. Remove it, or choose another name.")
     write_atomic(output, text)

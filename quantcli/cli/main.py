@@ -8,6 +8,7 @@ import threading
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from pathlib import Path
 from types import FrameType
 from typing import Any
 
@@ -19,6 +20,7 @@ from quantcli.cli.run import abandon
 from quantcli.cli.stale import remove_earlier_reports
 from quantcli.reports.blocks import visible
 from quantcli.system.errors import QuantcliError, did_you_mean
+from quantcli.system.machine_paths import without_machine_paths
 from quantcli.system.threads import NO_TELEMETRY
 
 _SIGNALLED = 128
@@ -69,7 +71,7 @@ class _Commands(click.Group):
                 ctx.exit(error.exit_code)
             code = error.exit_code if isinstance(error, QuantcliError) else QuantcliError.exit_code
             if code == QuantcliError.exit_code and ctx.meta.get(options.VERBOSE):
-                _say(traceback.format_exc(), end="")
+                _say(without_machine_paths(traceback.format_exc(), Path.cwd()), end="")
             _say(f"Error: {visible(_explained(error))}")
             ctx.exit(code)
 

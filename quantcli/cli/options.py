@@ -66,7 +66,13 @@ shape = click.option(
     help="Fix an input's shape. Repeatable.",
 )
 keep_failed = click.option(
-    "--keep-failed", is_flag=True, help="Write the model even if a gate fails."
+    "--keep-failed", is_flag=True, help="Write the model even if it fails a gate or the floor."
+)
+show_samples = click.option(
+    "--show-samples",
+    is_flag=True,
+    default=None,
+    help="Let pictures and text from the data into the reports.",
 )
 verbosity = _stacked(
     click.option("-q", "--quiet", is_flag=True, help="Print only warnings and errors."),
@@ -138,5 +144,6 @@ shared = _stacked(
         "--tokenizer", type=PATH, metavar="FILE", help="For text.  [default: beside the model]"
     ),
     click.option("--seed", type=int, metavar="N", help="For every random choice.  [default: 0]"),
+    show_samples,
     running,
 )

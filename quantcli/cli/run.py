@@ -9,10 +9,12 @@ from typing import Any, TextIO
 
 import click
 
+from quantcli.cli.stale import restore_permissions
 from quantcli.reports.blocks import visible
 from quantcli.system import progress
 from quantcli.system.errors import InputError
-from quantcli.system.files import same_file
+from quantcli.system.files import same_file, settled
+from quantcli.system.seals import check_replaceable
 
 _GATE_FAILED = 1
 _GATE_FLAGS = {
@@ -38,6 +40,7 @@ def run(
     from quantcli.reports import formats, terminal
 
     settings["gates"] = {gate: settings.pop(flag, None) for flag, gate in _GATE_FLAGS.items()}
+    reports = [settled(path) for path in reports]
     _check_destinations(reports, settings.get("config"))
     with showing_progress(quiet):
         report = getattr(commands, function)(*arguments, **settings).report
@@ -45,6 +48,7 @@ def run(
     try:
         for path in reports:
             formats.write_report(report, path)
+            restore_permissions(path, click.get_current_context())
     finally:
         try:
             terminal.show_report(report, verbose, quiet)
@@ -64,7 +68,7 @@ def abandon(stream: TextIO) -> None:
 
 
 def _check_destinations(reports: Sequence[Path], config: Path | None) -> None:
-    from quantcli.api.opening import check_not_input
+    from quantcli.api.inputs import check_not_input
     from quantcli.config.loader import load_config
     from quantcli.config.schema import Config
     from quantcli.reports.formats import check_format
@@ -79,6 +83,7 @@ def _check_destinations(reports: Sequence[Path], config: Path | None) -> None:
         if output and same_file(path, output):
             raise InputError(f"{path} is both the model to write and a report. Rename one.")
         check_not_input(path, inputs, settings)
+        check_replaceable(path)
 
 
 @contextmanager

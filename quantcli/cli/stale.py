@@ -6,18 +6,22 @@ from pathlib import Path
 
 import click
 
-from quantcli.system.files import same_file
+from quantcli.reports.blocks import visible
+from quantcli.system import seals
+from quantcli.system.files import same_file, settled
 
 _FORMATS = (".json", ".html", ".md", ".xml")
 _CONFIGS = (".yaml", ".yml")
-# What stands near the start of every report and summary, in one format or another.
-_SIGNS, _START = (b"quantcli", b'"schema_version"'), 1024
+_MODES = "quantcli.modes"
 
 
 def remove_earlier_reports(
     parent: click.Context, command: click.Command, arguments: Sequence[str]
 ) -> None:
-    """The command line and its config may both be wrong, so a file that either mentions stays."""
+    """Only those that their seal shows to be ours.
+
+    The command line and its config may both be wrong, so a file that either mentions stays.
+    """
     context = click.Context(
         command, parent, resilient_parsing=True, ignore_unknown_options=True, allow_extra_args=True
     )
@@ -32,12 +36,29 @@ def remove_earlier_reports(
         reports += summary_files(Path(output), (shard[0], shard[2]) if shard[1] else None)
     inputs = [Path(text.rpartition("=")[2]) for text in _texts([*given.values(), others])]
     configs = [*_texts([given.get("config"), given.get("jobs_file")])]
-    for path in reports:
+    for path in map(settled, reports):
         with suppress(OSError, ValueError):
-            if path.suffix.lower() in _FORMATS and path.is_file() and _is_ours(path):
+            if path.suffix.lower() in _FORMATS and path.is_file():
                 mentioned = any(_mentions(Path(config), path) for config in configs)
                 if not mentioned and not any(same_file(path, other) for other in inputs):
-                    path.unlink()
+                    remove_report(path, parent)
+
+
+def remove_report(path: Path, context: click.Context) -> None:
+    """Its successor gets its permissions, from `restore_permissions`."""
+    standing = seals.standing(path)
+    if standing in ("ours", "unsealed"):
+        context.meta.setdefault(_MODES, {})[path] = path.stat().st_mode
+    if standing == "ours":
+        path.unlink()
+    elif remark := seals.set_aside_unsealed(path):
+        click.echo(visible(remark), err=True)
+
+
+def restore_permissions(path: Path, context: click.Context) -> None:
+    if mode := context.meta.get(_MODES, {}).get(path):
+        with suppress(OSError):
+            path.chmod(mode)
 
 
 def _texts(values: Sequence[object]) -> Iterator[str]:
@@ -46,12 +67,6 @@ def _texts(values: Sequence[object]) -> Iterator[str]:
             yield value
         elif isinstance(value, list | tuple):
             yield from _texts(value)
-
-
-def _is_ours(path: Path) -> bool:
-    with path.open("rb") as file:
-        start = file.read(_START)
-    return any(sign in start for sign in _SIGNS)
 
 
 def _mentions(config: Path, report: Path) -> bool:

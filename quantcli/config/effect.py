@@ -20,7 +20,7 @@ _RUNNING = {
     "provider_options",
     "provider_library",
 }
-_MEASURING = _RUNNING | {"data", "max_samples", "gates", "task"}
+_MEASURING = _RUNNING | {"data", "max_samples", "gates", "task", "show_samples"}
 _TABLE_KEYS = {"bits", "threshold", "codec", "block_size"}
 _SELECTING = {"quantize_op_types", "exclude", "operators", "overrides"}
 _ACTIVATION_KEYS = {"threshold", "observer", "activation_dtype"}

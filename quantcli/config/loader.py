@@ -1,5 +1,6 @@
 """From a YAML file or a mapping to a `Config`, and back."""
 
+import os
 from collections.abc import Mapping
 from os import PathLike
 from pathlib import Path
@@ -10,9 +11,11 @@ from pydantic_core import ErrorDetails
 
 from quantcli.config.base import Misfit, S, shown
 from quantcli.config.effect import KEYS_BY_COMMAND, check_consistent, observer_keys
+from quantcli.config.paths import with_paths
 from quantcli.config.schema import Config
 from quantcli.config.yaml_file import Document, Keys, Origin, read_yaml, to_yaml
 from quantcli.system.errors import ConfigError
+from quantcli.system.files import real
 
 
 def load_config(path: str | PathLike[str]) -> Config:
@@ -35,7 +38,7 @@ def config_in(document: Document, keys: Keys = ()) -> Config:
     depth = len(keys)
     lines = {k[depth:]: line for k, line in document.lines.items() if k[:depth] == keys}
     origin = Origin.of(Document(document.path, data, lines))
-    return config_from(data or {}, origin, document.path.absolute().parent)
+    return config_from(data or {}, origin, document.path.parent)
 
 
 def config_from(data: Mapping[str, Any], origin: Origin, folder: Path = Path()) -> Config:
@@ -50,7 +53,7 @@ def config_from(data: Mapping[str, Any], origin: Origin, folder: Path = Path()) 
 
 def section_in(document: Document, section: type[S]) -> S:
     """A whole file of another schema, read by the rules of a config and with its errors."""
-    context = {"folder": document.path.absolute().parent}
+    context = {"folder": document.path.parent}
     try:
         return section.model_validate(
             {} if document.data is None else document.data, context=context
@@ -59,11 +62,16 @@ def section_in(document: Document, section: type[S]) -> S:
         raise Origin.of(document).error(*_explain(error.errors()[0])) from None
 
 
-def dump_config(config: Config) -> str:
-    """The keys that are set, as YAML that means the same in whichever folder it is saved."""
-    # Paths from flags are relative to the current folder, and in a file they would not be.
-    anchored = config_from(_as_written(config, exclude_unset=True), Origin(), Path.cwd())
-    return to_yaml({"version": config.version} | _as_written(anchored, exclude_unset=True))
+def dump_config(config: Config, folder: Path) -> str:
+    """The keys that are set, as YAML that means the same when it is saved in `folder`."""
+
+    def from_folder(path: Path) -> Path:
+        if path.is_absolute():
+            return path
+        return Path(os.path.relpath(real(path.parent) / path.name, real(folder)))
+
+    written = _as_written(with_paths(config, from_folder), exclude_unset=True)
+    return to_yaml({"version": config.version} | written)
 
 
 def config_as_json(config: Config) -> dict[str, Any]:

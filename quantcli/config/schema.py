@@ -70,6 +70,8 @@ class Config(Section):
     task: TaskName = "auto"
     """What the model does, which decides what its agreement with the original means."""
     gates: Gates = Gates()
+    show_samples: bool = False
+    """Let pictures and text from the data into reports."""
     data: Data = Data()
     fusion: Fusion = Fusion()
     seed: Annotated[int, Field(ge=0)] = 0

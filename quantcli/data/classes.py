@@ -52,7 +52,9 @@ class Classes:
         also = (
             f", or the name of one class in {where}.{did_you_mean(label, names)}" if names else "."
         )
+        # Text from the data stays out of logs, and the line says where it is.
+        figure = f" {label!r}" if re.fullmatch(r"[-+\d.,%]{0,20}", label) else ""
         raise DataError(
-            f"{path}:{line}: the label {label[:60]!r} is not a class number{also} "
+            f"{path}:{line}: the label{figure} is not a class number{also} "
             "Give the index of the model's output for that class, in plain digits."
         )

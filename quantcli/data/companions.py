@@ -31,20 +31,25 @@ MAX_BYTES = 16 << 20
 
 def beside(model: Path, name: str) -> Path | None:
     """Hugging Face keeps the graphs in a folder `onnx`, and all else above it."""
-    folder = model.absolute().parent
-    folders = [model.parent, *[folder.parent] * (folder.name == "onnx")]
+    folders = [model.parent]
+    if model.absolute().parent.name == "onnx":
+        folders.append(model.parent.parent if model.parent.name else Path(".."))
     return next((x / name for x in folders if (x / name).is_file()), None)
+
+
+def read_json(path: Path) -> Any:
+    try:
+        return json.loads(read_text(path, MAX_BYTES, DataError))
+    except (ValueError, RecursionError) as error:
+        raise DataError(f"{path} is not a JSON object ({error}). Copy it again.") from error
 
 
 def read_settings(path: Path | None) -> dict[str, Any]:
     """The keys of a JSON file that are not null; none if there is no file."""
-    if path is None:
-        return {}
-    try:
-        found = json.loads(read_text(path, MAX_BYTES, DataError))
-        return {key: value for key, value in found.items() if value is not None}
-    except (ValueError, AttributeError, RecursionError) as error:
-        raise DataError(f"{path} is not a JSON object ({error}). Copy it again.") from error
+    found = {} if path is None else read_json(path)
+    if not isinstance(found, dict):
+        raise DataError(f"{path} is not a JSON object. Copy it again.")
+    return {key: value for key, value in found.items() if value is not None}
 
 
 @dataclass(frozen=True)

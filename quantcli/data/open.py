@@ -90,8 +90,9 @@ def check_data_keys(config: Config, *sources: DataSource | None) -> None:
     if any(isinstance(source, Batches) for source in sources):  # which are read already
         return
     given = [source for source in sources if source is not None]
-    if not given and "max_samples" in config.model_fields_set:
-        raise config._origin.error(("max_samples",), "has no effect without --data. Remove it.")
+    for key in ("max_samples", "show_samples"):
+        if not given and getattr(config, key):
+            raise config._origin.error((key,), "has no effect without --data. Remove it.")
     unread = config.data.model_fields_set - ({"batch_size", "states"} if given else set())
     for source in given:
         if unread and isinstance(source, str | PathLike) and not parse_reference(str(source)):

@@ -31,13 +31,23 @@ VERSIONS = {
 
 
 @dataclass(frozen=True)
+class Output:
+    """Where a graph is written, and where the user will find it: a folder is moved afterwards."""
+
+    path: Path
+    final: Path
+    # The name for any external data. By default it follows from the content.
+    data_name: str | None = None
+
+
+@dataclass(frozen=True)
 class Job:
     """One command on one model, with everything that its config names loaded."""
 
     command: str
     config: Config
     source: Source
-    output: Path | None
+    output: Output | None
     runtime: Runtime
     # Where the result is measured.
     device: Runtime
@@ -67,4 +77,6 @@ class Draft:
     alerts: Sequence[str] = ()
     # About data other than `batches`.
     remarks: Sequence[str] = ()
+    # The config that gives `model` again without a search.
+    tuned: Config | None = None
     sections: dict[str, Any] = field(default_factory=dict)

@@ -189,7 +189,7 @@ class GenerationRecord(Record):
     """How a decoder does token by token."""
 
     prompt: str
-    """For an encoder with a decoder, the sample's name."""
+    """For an encoder with a decoder, the sample's name. The texts need `show_samples`."""
     text_before: str
     text_after: str
     prefill: LatencyRecord | None = None

@@ -2,11 +2,10 @@
 
 External data is named after its content. It can therefore move in beside an earlier output's data
 without harming it, and the rename of the model file switches from one whole output to the other.
+In a folder, whose loaders look for one name, the data gets that name and the folder is switched.
 """
 
-import mmap
-import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -21,6 +20,7 @@ from quantcli.system import files
 from quantcli.system.errors import QuantcliError
 from quantcli.system.files import file_hash
 from quantcli.system.scratch import locked, working_folder
+from quantcli.system.signals import uninterrupted
 
 MAX_FILE_BYTES = 2**31 - 1  # protobuf's limit
 # The runtime maps external data, but loads a single file at twice its size. So those who keep
@@ -41,44 +41,32 @@ class Staged:
     warnings: tuple[str, ...] = ()
 
     def commit(self) -> None:
-        move(self.path, self.destination, self.inputs)
+        """Put the model in the place of the one of the same name, and remove that one's data.
 
-
-def move(model: Path, destination: Path, inputs: Sequence[Path]) -> None:
-    """Put a written model in the place of the one of the same name, and remove its data.
-
-    Data that a copy of the old model in the same folder still needs stays.
-    """
-    folder = destination.parent
-    with files.writing(destination):
-        folder.mkdir(parents=True, exist_ok=True)
-        # The lock keeps another run from removing equal data before the model that needs it is
-        # in place.
-        with locked(folder):
-            earlier = data_files_of(destination)
-            for file in data_files_of(model):
-                file.replace(folder / file.name)
-            model.replace(destination)
-            with suppress(OSError):
-                models = {destination, *folder.glob("*.onnx")}
-                for file in earlier:
-                    is_input = any(files.same_file(file, kept) for kept in inputs)
-                    if not is_input and not any(_refers_to(each, file) for each in models):
-                        file.unlink()
+        Data that a copy of the old model in the same folder still needs stays.
+        """
+        destination, folder = self.destination, self.destination.parent
+        with files.writing(destination):
+            folder.mkdir(parents=True, exist_ok=True)
+            # The lock keeps another run from removing equal data before the model that needs it is
+            # in place.
+            with locked(folder), uninterrupted():
+                earlier = data_files_of(destination)
+                for file in filter(None, (self.data_file, self.path)):
+                    files.copy_permissions(destination, file)
+                    file.replace(folder / file.name)
+                with suppress(OSError):
+                    models = {destination, *folder.glob("*.onnx")}
+                    for file in earlier:
+                        is_input = any(files.same_file(file, kept) for kept in self.inputs)
+                        if not is_input and not any(files.mentions(x, file.name) for x in models):
+                            file.unlink()
 
 
 def data_files_of(model: Path) -> list[Path]:
-    """The external data that `model` refers to, as far as quantcli has written it."""
+    """The external data that `model` refers to, as far as its name shows it to be quantcli's."""
     written = model.parent.glob(f"*.{'[0-9a-f]' * _DIGEST_LETTERS}.data")
-    return sorted(file for file in written if _refers_to(model, file))
-
-
-def _refers_to(model: Path, data: Path) -> bool:
-    """The name holds a digest, so it cannot stand in a model by chance."""
-    if not model.is_file() or not model.stat().st_size:
-        return False
-    with model.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
-        return content.find(os.fsencode(data.name)) >= 0
+    return sorted(file for file in written if files.mentions(model, file.name))
 
 
 def check_destination(destination: Path, source: Source) -> None:
@@ -87,7 +75,9 @@ def check_destination(destination: Path, source: Source) -> None:
 
 
 @contextmanager
-def staged(model: ir.Model, destination: Path, source: Source) -> Iterator[Staged]:
+def staged(
+    model: ir.Model, destination: Path, source: Source, data_name: str | None = None
+) -> Iterator[Staged]:
     """Write and check `model` beside `destination`; whatever is not committed is removed."""
     check_destination(destination, source)
     storage.spill(model)
@@ -101,7 +91,7 @@ def staged(model: ir.Model, destination: Path, source: Source) -> Iterator[Stage
             parent = files.nearest_existing(destination.parent)
             folder = cleanup.enter_context(working_folder(parent))
             path = folder / destination.name
-            data_file = _write(model, path, prefer_external=bool(source.data_files))
+            data_file = _write(model, path, data_name, prefer_external=bool(source.data_files))
         size = sum(file.stat().st_size for file in folder.iterdir())
         inputs = (source.path, *source.data_files)
         yield Staged(path, destination, size, data_file, inputs, warnings)
@@ -141,7 +131,9 @@ def _redeclared(model: ir.Model, source: Source) -> Iterator[str]:
             )
 
 
-def _write(model: ir.Model, path: Path, prefer_external: bool) -> Path | None:
+def _write(
+    model: ir.Model, path: Path, data_name: str | None, prefer_external: bool
+) -> Path | None:
     """Write `model`, which is used up; return its data file if it has one."""
     tensors = [tensor for _, tensor in storage.initializers(model) if storage.is_large(tensor)]
     weight_bytes = sum(tensor.nbytes for tensor in tensors)
@@ -149,7 +141,7 @@ def _write(model: ir.Model, path: Path, prefer_external: bool) -> Path | None:
     if weight_bytes < (EXTERNAL_FROM_BYTES if prefer_external else MAX_FILE_BYTES):
         parts = _inline(model)
     if parts is None or wire.size(parts) > MAX_FILE_BYTES:
-        data_file = _move_weights_out(model, path)
+        data_file = _move_weights_out(model, path, data_name)
         parts = wire.model_parts(maps.serialize(model), {})
     with files.durable(path) as file:
         wire.write(file, parts)
@@ -167,7 +159,7 @@ def _inline(model: ir.Model) -> list[wire.Part]:
     return wire.model_parts(maps.serialize(model), streamed)
 
 
-def _move_weights_out(model: ir.Model, path: Path) -> Path:
+def _move_weights_out(model: ir.Model, path: Path, data_name: str | None) -> Path:
     partial = path.with_name(f"{path.name}.data")
     placed = []
     with files.durable(partial) as file:
@@ -177,8 +169,8 @@ def _move_weights_out(model: ir.Model, path: Path) -> Path:
                 placed.append((value, tensor, offset))
             elif isinstance(tensor, storage.StoredTensor):
                 value.const_value = storage.in_memory(tensor)
-    digest = file_hash(partial)[:_DIGEST_LETTERS]
-    data_file = partial.replace(path.with_name(f"{path.name}.{digest}.data"))
+    data_name = data_name or f"{path.name}.{file_hash(partial)[:_DIGEST_LETTERS]}.data"
+    data_file = partial.replace(path.with_name(data_name))
     for value, tensor, offset in placed:
         shape = ir.Shape(tensor.shape.numpy())
         reference = ir.ExternalTensor(

@@ -4,7 +4,6 @@ from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 
 from quantcli.config.matching import matches
-from quantcli.config.schema import Config
 from quantcli.data.fingerprint import fingerprint_batches
 from quantcli.evaluate.job import VERSIONS, Draft, Job
 from quantcli.evaluate.tasks.task import Task
@@ -28,12 +27,12 @@ from quantcli.runtime.made_up import made_up_batches
 from quantcli.runtime.samples import Batch
 from quantcli.runtime.session import saturates
 from quantcli.system.errors import DataError
+from quantcli.system.files import settled
 
 _FEW_SAMPLES = _FEW_BATCHES = 8
 
 
-def quantize(job: Job, samples: Samples) -> tuple[Draft, Config]:
-    """The quantized model, and a config that gives it again without a search."""
+def quantize(job: Job, samples: Samples) -> Draft:
     config, cache = job.config, _cache(job, samples)
     batches = samples.evaluation or _made_up(job)
 
@@ -87,7 +86,7 @@ def quantize(job: Job, samples: Samples) -> tuple[Draft, Config]:
         tune=tuned,
     )
     embedding = tables if tables.tables or tables.skipped else None
-    draft = Draft(
+    return Draft(
         model,
         batches,
         samples.evaluation.origin,
@@ -97,9 +96,9 @@ def quantize(job: Job, samples: Samples) -> tuple[Draft, Config]:
         verdicts=list(floats.verdicts()),
         warnings=[*samples.notes, *floats.warnings(), *_cautions(job, plan, record)],
         remarks=samples.fitting.remarks,
+        tuned=pinned(config, engine, methods, widths, levels) if config.tune.enabled else None,
         sections={"calibration": record, "embedding": embedding, "fusion": floats.fusion},
     )
-    return draft, pinned(config, engine, methods, widths, levels)
 
 
 def _given_up(method: MethodRecord) -> MethodRecord:
@@ -117,7 +116,7 @@ def _cache(job: Job, samples: Samples) -> Cache | None:
     if job.config.cache is None:
         return None
     identity = fingerprint_batches(samples.fitting), repr(VERSIONS), job.runtime.provider
-    return Cache(job.config.cache, identity)
+    return Cache(settled(job.config.cache), identity)
 
 
 def _validation(job: Job, task: Task | None, samples: Samples) -> Validation | None:

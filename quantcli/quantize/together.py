@@ -33,7 +33,7 @@ def quantize_together(jobs: Jobs, samples: Samples) -> tuple[dict[str, Draft], D
             "and check them afterwards with `quantcli compare`."
         )
     drafts = {
-        part: quantize(_alone(jobs, part), own)[0] for part, own in _divided(jobs, samples).items()
+        part: quantize(_alone(jobs, part), own) for part, own in _divided(jobs, samples).items()
     }
     sections = {
         name: joined(jobs, {part: x.sections[name] for part, x in drafts.items()})

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import PurePath
 
 from quantcli.api.report import Report
-from quantcli.reports.blocks import Block, Facts, Note
+from quantcli.reports.blocks import Block, Facts, Note, Table
 from quantcli.reports.views import (
     calibration,
     drift,
@@ -53,6 +53,9 @@ def page_of(report: Report) -> Page:
             facts += inspection.facts(report.inspection)
             work += inspection.contents(report.inspection)
         work += inspection.quantization(report.inspection, report.kernels)
+    if report.folder:
+        rows = [[each.name, each.reason] for each in report.folder.left_out]
+        work.append(Table("Left out of the folder", ["file", "reason"], rows, brief=0))
     measured = task.blocks(report.task) if report.task else []
     measured += generation.blocks(report.generation) if report.generation else []
     measured += drift.blocks(report.drift) if report.drift else []

@@ -8,12 +8,14 @@ from quantcli.api.report import Report
 from quantcli.reports import html, junit, markdown
 from quantcli.reports.document import page_of, title_of
 from quantcli.system.errors import InputError
-from quantcli.system.files import write_atomic
+from quantcli.system.seals import BLANK, write_sealed
 
 
 def _json(report: Report) -> str:
     """Not pydantic's own, which refuses a file name that is not valid Unicode."""
-    strict = json.loads(json.dumps(report.model_dump()), parse_constant=lambda _: None)
+    strict = json.loads(
+        json.dumps(report.model_dump() | {"seal": BLANK}), parse_constant=lambda _: None
+    )
     return json.dumps(strict, indent=2, ensure_ascii=False) + "\n"
 
 
@@ -34,4 +36,4 @@ def check_format(path: Path) -> None:
 
 def write_report(report: Report, path: Path) -> None:
     check_format(path)
-    write_atomic(path, _FORMATS[path.suffix.lower()](report))
+    write_sealed(path, _FORMATS[path.suffix.lower()](report))

@@ -9,6 +9,7 @@ from markupsafe import Markup
 
 from quantcli.reports import blocks, charts
 from quantcli.reports.document import Page
+from quantcli.system.seals import BLANK
 
 
 def render(page: Page) -> str:
@@ -20,6 +21,7 @@ def render(page: Page) -> str:
     script = _asset("page.js")
     return environment.from_string(_asset("page.html")).render(
         page=page,
+        seal=BLANK,
         blocks=blocks,
         charts=charts,
         kind=lambda block: type(block).__name__,

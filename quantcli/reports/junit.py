@@ -9,6 +9,7 @@ from quantcli.evaluate.record import Verdict
 from quantcli.reports.blocks import as_cell, visible
 from quantcli.reports.views import summary, task
 from quantcli.reports.views.gates import finding
+from quantcli.system.seals import BLANK
 
 
 @dataclass(frozen=True)
@@ -63,7 +64,8 @@ def render(suites: Sequence[Suite]) -> str:
         if suite.warnings:
             SubElement(parent, "system-err").text = "\n".join(map(visible, suite.warnings))
     indent(root)
-    return f'<?xml version="1.0" encoding="UTF-8"?>\n{tostring(root, encoding="unicode")}\n'
+    body = tostring(root, encoding="unicode")
+    return f'<?xml version="1.0" encoding="UTF-8"?>\n{body}\n<!-- {BLANK} -->\n'
 
 
 def _add_case(parent: Element, case: Case, suite: str, seconds: float) -> None:

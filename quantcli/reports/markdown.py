@@ -7,6 +7,7 @@ from itertools import accumulate
 
 from quantcli.reports.blocks import Block, Cell, Facts, Note, Table, as_cell, is_numeric, visible
 from quantcli.reports.document import Page
+from quantcli.system.seals import BLANK
 
 # A comment on GitHub holds 65,536 characters.
 _MOST_BYTES, _MOST_ROWS = 60_000, 40
@@ -28,7 +29,7 @@ def render(page: Page) -> str:
     parts += _within(warnings, _MOST_BYTES // 3)
     blocks = ("\n\n".join(_paragraphs(block)) for block in page.blocks)
     parts += _within(list(filter(None, blocks)), _MOST_BYTES - len("".join(parts).encode()))
-    return "\n\n".join(parts) + "\n"
+    return "\n\n".join([*parts, f"<!-- {BLANK} -->"]) + "\n"
 
 
 def _within(parts: list[str], room: int) -> list[str]:

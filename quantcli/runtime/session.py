@@ -119,7 +119,8 @@ class Session:
                 disabled_optimizers=[] if quantizes else ["WeightBiasQuantization"],
             )
         except Exception as error:  # the runtime's errors share no base class
-            raise ModelError(f"onnxruntime cannot load the model: {_brief(error)}") from error
+            reason = _brief(error).replace(str(path), path.name) if path else _brief(error)
+            raise ModelError(f"onnxruntime cannot load the model: {reason}") from error
         if runtime.provider not in self._session.get_providers():
             raise QuantcliError(
                 f"onnxruntime could not start {runtime.provider}. Check its drivers and libraries, "

@@ -1,13 +1,18 @@
 """Files: reading text, writing so that a name never holds a part, and hashing what is kept."""
 
+import ctypes
+import filecmp
 import hashlib
 import io
 import json
+import mmap
 import os
 import secrets
+import shutil
+import sys
 import tempfile
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
 from typing import BinaryIO
@@ -15,6 +20,24 @@ from typing import BinaryIO
 from quantcli.system.errors import InputError, QuantcliError
 
 TEMPORARY_PREFIX = ".quantcli-"
+_AT_FDCWD, _RENAME_EXCHANGE = -100, 2
+
+
+def real(path: Path) -> Path:
+    """Absolute and without links. Unlike `resolve`, it does not fail on a loop of links."""
+    return Path(os.path.realpath(path))
+
+
+def settled(output: Path) -> Path:
+    """Where `output` leads, so that it is checked and written in one place.
+
+    Through a folder that does not exist, `..` leads nowhere until that folder is made. A relative
+    path stays relative, and a link in the last place is not followed.
+    """
+    if ".." not in output.parts:
+        return output
+    place = real(output) if output.name == ".." else real(output.parent) / output.name
+    return place if output.is_absolute() else Path(os.path.relpath(place))
 
 
 def check_writable(path: Path, inputs: Iterable[Path] = ()) -> None:
@@ -39,12 +62,43 @@ def same_file(first: Path, second: Path) -> bool:
     try:
         return first.samefile(second)
     except OSError:
-        return os.path.realpath(first) == os.path.realpath(second)
+        return real(first) == real(second)
+
+
+def is_copy(first: Path, second: Path) -> bool:
+    return first.is_file() and filecmp.cmp(first, second, shallow=False)
+
+
+def mentions(path: Path, name: str) -> bool:
+    """Whether a file's bytes hold `name`, as those of a model hold the name of its data."""
+    if not path.is_file() or not path.stat().st_size:
+        return False
+    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
+        return content.find(os.fsencode(name)) >= 0
+
+
+def copy_permissions(old: Path, new: Path) -> None:
+    """Give `new` the mode, access list, group and owner of what it replaces, as far as allowed."""
+    if not old.exists():
+        return
+    if sys.platform != "win32":
+        with suppress(OSError):
+            os.chown(new, -1, old.stat().st_gid)
+            os.chown(new, old.stat().st_uid, -1)
+    with suppress(PermissionError):  # on a disk that has no permissions
+        shutil.copystat(old, new)
+        os.utime(new)
+
+
+def exchange(first: Path, second: Path) -> bool:
+    """Swap two names in one step, if the system and the disk can."""
+    swap = getattr(ctypes.CDLL(None), "renameat2", None) if sys.platform == "linux" else None
+    arguments = _AT_FDCWD, bytes(first), _AT_FDCWD, bytes(second), _RENAME_EXCHANGE
+    return swap is not None and swap(*arguments) == 0
 
 
 def nearest_existing(folder: Path) -> Path:
     """`folder`, or the closest of its parents that exists."""
-    folder = folder.absolute()
     return next(path for path in (folder, *folder.parents) if os.path.lexists(path))
 
 
@@ -71,12 +125,13 @@ def durable(path: Path) -> Iterator[BinaryIO]:
 
 @contextmanager
 def open_atomic(path: Path) -> Iterator[BinaryIO]:
-    """A file that takes the name `path` when the block ends without an error."""
+    """A file that takes the name and permissions of `path` if the block ends without an error."""
     partial = path.parent / f"{TEMPORARY_PREFIX}{secrets.token_hex(8)}"
     with writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
             with durable(partial) as file:
+                copy_permissions(path, partial)
                 yield file
             partial.replace(path)
         finally:

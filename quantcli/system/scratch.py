@@ -53,7 +53,7 @@ def working_folder(parent: Path) -> Iterator[Path]:
     sweep(parent)
     owner = os.getpid()
     while True:
-        folder = Path(tempfile.mkdtemp(prefix=_prefix(), dir=parent))
+        folder = parent / Path(tempfile.mkdtemp(prefix=_prefix(), dir=parent)).name
         try:
             with locked(folder):
                 if folder.exists():  # or another run swept it in the instant before the lock

@@ -11,7 +11,7 @@ from quantcli.api.deliver import deliver
 from quantcli.api.opening import open_job
 from quantcli.config.resolve import resolve
 from quantcli.evaluate import measure
-from quantcli.evaluate.job import Draft
+from quantcli.evaluate.job import Draft, Output
 from quantcli.evaluate.record import Verdict
 from quantcli.runtime.samples import Batch
 from quantcli.runtime.session import Session
@@ -43,7 +43,8 @@ def delivering(tmp_path):
     ):
         candidate = factor if isinstance(factor, ir.Model) else scaling(factor).ir()
         config = resolve(None, "calibrate", gates=gates, threads=1)
-        with open_job("calibrate", model, tmp_path / "out" / "q.onnx", config) as job:
+        output = tmp_path / "out" / "q.onnx"
+        with open_job("calibrate", model, Output(output, output), config) as job:
             return deliver(
                 job,
                 Draft(candidate, batches, origin, **fields),
@@ -166,7 +167,9 @@ def test_a_bad_request_is_refused_before_the_work(tmp_path, settings, message):
 @pytest.mark.parametrize("data", ["calib", "calib/000.npz"])
 def test_the_output_cannot_replace_the_data(tmp_path, data):
     model, output = scaling(1.0).save(tmp_path), tmp_path / "calib" / "000.npz"
-    opening = open_job("fuse", model, output, resolve(None, "fuse"), inputs=[tmp_path / data])
+    opening = open_job(
+        "fuse", model, Output(output, output), resolve(None, "fuse"), inputs=[tmp_path / data]
+    )
     with pytest.raises(InputError, match="is an input"), opening:
         pytest.fail("the work started")
 

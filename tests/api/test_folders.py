@@ -1,12 +1,14 @@
 """An exporter's folder in, and a folder out."""
 
 import json
+from pathlib import Path
 
 import numpy as np
 import onnx
 import pytest
 
 import quantcli
+from quantcli.graph import save, storage
 from quantcli.system.errors import ConfigError, DataError, InputError, ModelError
 from tests.nets import Net, describe
 
@@ -48,6 +50,7 @@ def test_the_result_keeps_the_names_and_configs_and_long_text_is_cut_into_window
     small, report = folder.with_name("small"), result.report
     assert result.output == small / "model.onnx"
     assert sorted(x.name for x in small.iterdir()) == [
+        ".quantcli.json",
         "genai_config.json",
         "model.onnx",
         "tokenizer.json",
@@ -70,15 +73,14 @@ def test_a_failed_gate_leaves_no_folder_and_an_earlier_one_whole(folder):
     ("name", "message"),
     [
         ("model", "is an input"),
-        (".", "is an input, or holds one"),
         ("model/int8", "inside the model's folder"),
-        ("mine", "holds notes.md"),
-        ("mine/notes.md", "is a file"),
+        ("mine", "no record of writing it"),
+        ("mine/tokenizer.json", "is a file"),
     ],
 )
 def test_nothing_else_is_replaced(folder, name, message):
     folder.with_name("mine").mkdir()
-    (notes := folder.with_name("mine") / "notes.md").write_text("mine")
+    (notes := folder.with_name("mine") / "tokenizer.json").write_text("mine")
     with pytest.raises(InputError, match=message):
         calibrate(folder, name)
     assert notes.read_text() == "mine"
@@ -103,3 +105,43 @@ def test_an_open_head_size_needs_a_config(folder):
 
 def test_four_bit_activations_point_to_weight_only(folder):
     assert "add --weight-only" in " ".join(calibrate(folder, "a.onnx", bits=4).report.warnings)
+
+
+def test_a_path_through_a_missing_folder_deletes_nothing(folder):
+    (work := folder.with_name("work")).mkdir()
+    (work / "thesis.txt").write_text("mine")
+    assert calibrate(folder, "build/../work").output == work / "model.onnx"
+    assert (work / "thesis.txt").read_text() == "mine" and not folder.with_name("build").exists()
+
+
+def test_the_current_folder_can_take_the_result(folder, monkeypatch):
+    monkeypatch.chdir(folder.parent)
+    for _ in range(2):
+        assert quantcli.calibrate("model", "text.txt", ".", effort="fast").passed
+    assert {"model", "text.txt", "model.onnx"} < {x.name for x in Path().iterdir()}
+
+
+def test_only_what_loaders_need_is_copied_and_the_rest_is_listed(folder):
+    needed = ["1_Pooling/config.json", "model.onnx.json", "modules.json"]
+    for name in (*needed, "prod.env", "calib.txt", "data/a.json"):
+        (folder / name).parent.mkdir(exist_ok=True)
+        (folder / name).write_text("{}")
+    (folder / "modules.json").write_text('[{"path": ""}, {"path": "1_Pooling"}]')
+    record, small = calibrate(folder).report.folder, folder.with_name("small")
+    assert set(record.copied) == {*needed, "genai_config.json", "tokenizer.json"}
+    written = {x.relative_to(small).as_posix() for x in small.rglob("*") if x.is_file()}
+    assert written == {*record.copied, "model.onnx", ".quantcli.json"}
+    left_out = [x.name for x in record.left_out]
+    assert left_out == ["calib.txt", "data/", "model.safetensors", "prod.env"]
+
+
+def test_external_data_has_the_name_that_loaders_ask_for(folder, monkeypatch):
+    monkeypatch.setattr(save, "EXTERNAL_FROM_BYTES", 0)
+    monkeypatch.setattr(storage, "STORED_FROM_BYTES", 1024)
+    (folder / "config.json").write_text('{"transformers.js_config": {}}')
+    for bits in (8, 16):
+        small = calibrate(folder, bits={"weights": bits}).output.parent
+    assert sorted(x.name for x in small.glob("model*")) == ["model.onnx", "model.onnx_data"]
+    stated = json.loads((small / "config.json").read_text())["transformers.js_config"]
+    assert stated == {"use_external_data_format": {"model.onnx": 1}}
+    assert quantcli.compare(folder, small, folder.parent / "text.txt").passed

@@ -44,8 +44,9 @@ def spoil(path, name):
 @pytest.mark.parametrize("names", LAYOUTS, ids=" ".join)
 def test_each_layout_gives_a_folder_of_the_same_names_that_is_judged_as_a_whole(tmp_path, names):
     folder, text = export(tmp_path / "model", *names)
-    report = quantcli.calibrate(folder, text, tmp_path / "small").report
-    assert {x.name for x in (tmp_path / "small").iterdir()} == {x.name for x in folder.iterdir()}
+    report = quantcli.calibrate(folder, text, tmp_path / "small", show_samples=True).report
+    written = {x.name for x in (tmp_path / "small").iterdir()}
+    assert written == {".quantcli.json", *(x.name for x in folder.iterdir())}
     assert report.task.name == ("generation" if ENCODER in names else "language-model")
     assert 0 < report.task.kl < 0.05 and not report.alerts
     assert report.candidate.bytes == sum((tmp_path / "small" / x).stat().st_size for x in names)
@@ -60,7 +61,7 @@ def test_each_layout_gives_a_folder_of_the_same_names_that_is_judged_as_a_whole(
 def test_the_kl_is_that_of_one_pass_along_the_originals_tokens(merged, tmp_path):
     folder, _, result = merged
     (tmp_path / "one.txt").write_text("w5 w6 w7 w8")
-    report = quantcli.compare(folder, result.output, tmp_path / "one.txt").report
+    report = quantcli.compare(folder, result.output, tmp_path / "one.txt", show_samples=True).report
     tokens = [1, *map(WORDS.index, report.generation.text_before.split())][:-1]
     logs = []
     for each in (folder, result.output):
@@ -92,7 +93,8 @@ def test_the_original_agrees_with_itself_and_a_spoilt_encoder_fails_the_gate(mer
     assert (same.task.kl, same.task.agreement, same.task.words_changed) == (0, 1, 0)
     spoilt, _ = export(tmp_path / "spoilt", ENCODER, MERGED)
     spoil(spoilt / ENCODER, onnx.load(spoilt / ENCODER).graph.initializer[0].name)
-    report = quantcli.compare(folder, spoilt, text, max_samples=8, gates={"max_kl": 0.05}).report
+    settings = {"max_samples": 8, "gates": {"max_kl": 0.05}, "show_samples": True}
+    report = quantcli.compare(folder, spoilt, text, **settings).report
     assert not report.passed and report.task.words_changed > 0.3
     assert report.task.changed[0].before != report.task.changed[0].after
 
@@ -175,8 +177,7 @@ def test_a_batchs_job_takes_a_folder(tmp_path, names, steps):
     (tmp_path / "jobs.yaml").write_text(f"jobs: {{{entry}}}")
     (job,), out = read_jobs(tmp_path / "jobs.yaml"), tmp_path / "out"
     out.mkdir()
-    for _ in range(2):  # an earlier result is replaced
-        receipt = run_steps(job, out, 1)
+    receipt = run_steps(job, out, out, 1)
     assert (job.name, receipt.outcome.status) == ("tiny", "passed")
     assert {f"model/{name}" for name in (*names, "tokenizer.json")} <= set(receipt.outputs)
     assert ".quantcli" not in (out / "report.json").read_text()

@@ -27,7 +27,8 @@ def finished(project):
     np.savez(project.root / "x.npz", **FEEDS)
     (job,) = read_jobs(project.write(JOB))
     project.out.mkdir()
-    receipt = run_steps(job, project.out, 1).model_copy(update={"inputs": reuse.inputs_hash(job)})
+    receipt = run_steps(job, project.out, project.out, 1)
+    receipt = receipt.model_copy(update={"inputs": reuse.inputs_hash(job)})
     (project.out / RECEIPT).write_text(receipt.model_dump_json())
     return project
 

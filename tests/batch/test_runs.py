@@ -49,7 +49,7 @@ def test_each_job_gets_its_own_verdict_and_the_batch_the_worst(unbroken):
     for text in (unbroken.result.stdout, *pages):
         assert "2 passed, 1 failed, 1 refused, 1 timed out" in text
     assert "\x1b" not in unbroken.result.output and "Traceback" not in unbroken.result.output
-    assert not list(unbroken.out.rglob(".*"))
+    assert not list(unbroken.out.rglob(".quantcli-*"))
 
 
 def test_only_jobs_that_pass_leave_a_model(unbroken):
@@ -107,21 +107,23 @@ def test_killed_midway_and_rerun_it_ends_the_same(unbroken, project):
     project.run()
     assert project.verdicts() == VERDICTS
     assert project.models() == unbroken.models()
-    assert not list(project.out.rglob(".*"))
+    assert not list(project.out.rglob(".quantcli-*"))
 
 
 def test_sigterm_ends_the_jobs_and_leaves_no_verdict(project):
     config = "{gates: {metrics: {function: 'metric.py:wait', min: 1}}}"
     project.write(f"jobs: {{model: net/model.onnx, data: net/eval, steps: fuse, config: {config}}}")
-    project.out.mkdir()
-    (project.out / "junit.xml").write_text("an earlier run's")
+    assert project.run().exit_code == 0
+    earlier = project.models()
+    project.write(project.jobs_file.read_text().replace("min: 1", "min: 0"))
     project.hold()
     with started("quantcli", *project.arguments()) as batch:
         job = project.held_job()
         batch.terminate()
         assert batch.wait() == 128 + signal.SIGTERM
     assert has_ended(job)
-    assert sorted(path.name for path in project.out.rglob("*")) == ["log.txt", "net"]
+    left = sorted(path.name for path in project.out.rglob("*"))
+    assert left == [".quantcli.json", "model.onnx", "net"] and project.models() == earlier
 
 
 def test_a_crash_costs_one_job_and_keep_failed_keeps_the_model(project, monkeypatch):
@@ -142,7 +144,7 @@ def test_a_crash_costs_one_job_and_keep_failed_keeps_the_model(project, monkeypa
     assert set(project.models()) == {"kept"}
     # With more threads than one, runners of different sizes would round weights differently.
     assert project.outcomes()["kept"]["steps"][0]["gates"][-2]["value"] == 1
-    assert not list(project.out.rglob(".*"))
+    assert not list(project.out.rglob(".quantcli-*"))
 
 
 def test_merged_shards_agree_with_one_run(unbroken, project):

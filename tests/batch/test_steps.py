@@ -12,7 +12,7 @@ from quantcli.batch.summary import write_summary
 def run(project, entry):
     (job,) = read_jobs(project.write(f"jobs: {{model: net/model.onnx, {entry}}}"))
     project.out.mkdir()
-    receipt = run_steps(job, project.out, 1)
+    receipt = run_steps(job, project.out, project.out, 1)
     assert receipt.outcome.status == "passed"
     assert {path.name for path in project.out.iterdir()} == set(receipt.outputs) <= {*job.files()}
     return receipt

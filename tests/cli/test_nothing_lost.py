@@ -9,8 +9,10 @@ from pathlib import Path
 
 import onnx
 import pytest
+from click.testing import CliRunner
 from onnx.helper import make_opsetid
 
+from quantcli.cli.main import main
 from quantcli.graph import save, storage
 from quantcli.system.threads import NO_TELEMETRY
 from tests.cli.calls import CALIBRATE, FAST, OUTPUT, calibrate, files_in
@@ -109,3 +111,39 @@ def test_an_operator_that_the_runtime_lacks_is_named(here):
     onnx.save(model, "model.onnx")
     result = calibrate()
     assert result.exit_code == 2 and "Wobble" in result.stderr and not OUTPUT.exists()
+
+
+@pytest.mark.parametrize("name", ["r.json", "r.xml", "r.md", "r.html"])
+def test_a_report_replaces_only_an_unchanged_report(name):
+    for _ in range(2):
+        assert calibrate(*FAST, "--report", name).exit_code == 0
+    Path(name).write_text(edited := Path(name).read_text() + "my notes")
+    result = calibrate(*FAST, "--report", name)
+    assert result.exit_code == 2 and "has been changed" in result.stderr
+    assert Path(name).read_text() == edited
+
+
+def test_tuning_replaces_only_its_own_unchanged_config():
+    flags, tuned = (*FAST, "--tune", "--max-size", 0.9), Path("out/q.tuned.yaml")
+    for _ in range(2):
+        assert calibrate(*flags).exit_code == 0
+    tuned.write_text(edited := tuned.read_text() + "seed: 3\n")
+    assert calibrate(*flags).exit_code == 2 and tuned.read_text() == edited
+
+
+@pytest.mark.parametrize("flag", ["-o", "--report"])
+def test_linked_files_and_those_beside_the_model_are_inputs(flag):
+    Path("config.json").write_text("{}")
+    Path("calib/000.npz").rename("linked.json")
+    Path("calib/000.npz").symlink_to("../linked.json")
+    for name in ("config.json", "linked.json", "missing/../config.json"):
+        result = calibrate(*FAST, flag, name)
+        assert result.exit_code == 2 and "is an input" in result.stderr
+
+
+def test_a_batch_replaces_no_file_of_the_users():
+    Path("j.yaml").write_text("jobs: [{name: a, model: model.onnx, steps: fuse}]")
+    Path("out/a").mkdir(parents=True)
+    Path("out/a/model.onnx").write_text("mine")
+    assert CliRunner().invoke(main, ["batch", "j.yaml", "-o", "out"]).exit_code == 2
+    assert files_in("out/a") == {"model.onnx": b"mine"}

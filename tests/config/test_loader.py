@@ -143,7 +143,8 @@ def test_paths_are_relative_to_the_file(tmp_path, monkeypatch):
         "cache: c\ndata: {labels: ../l.csv}\ngates: {metrics: {function: 'm.py:f', min: 0}}"
     )
     monkeypatch.chdir(tmp_path)
-    config = load_config(Path(folder.name, "c.yaml"))
+    folder = Path(folder.name)
+    config = load_config(folder / "c.yaml")
     assert (config.cache, config.data.labels) == (folder / "c", folder / "../l.csv")
     assert config.gates.metrics[0].function == f"{folder / 'm.py'}:f"
 
@@ -191,7 +192,7 @@ def test_a_dump_loads_back_equal(tmp_path_factory, names):
         overrides=[{"match": name, "bits": {"activations": "float"}} for name in names],
         cache=path.parent / "cache",
     )
-    path.write_text(dump_config(config))
+    path.write_text(dump_config(config, path.parent))
     loaded = load_config(path)
     assert loaded == config
     assert all(override.bits.model_fields_set == {"activations"} for override in loaded.overrides)

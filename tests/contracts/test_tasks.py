@@ -50,7 +50,9 @@ def test_its_agreement_is_one_for_the_original_and_gates_a_ruined_model(example,
     source, gates = net.save(tmp_path), {"min_agreement": 0.8}
     onnx.save(disturbed(net, 1.5), tmp_path / "ruined.onnx")
     same, ruined = (
-        quantcli.compare(source, other, tmp_path / "calib", gates=gates, task=task).report
+        quantcli.compare(
+            source, other, tmp_path / "calib", gates=gates, task=task, show_samples=True
+        ).report
         for other, task in ((source, "auto"), (tmp_path / "ruined.onnx", name))
     )
     assert same.task.name == ruined.task.name == name

@@ -167,7 +167,7 @@ def test_a_label_csv_as_people_save_it(tmp_path, content):
     [
         ("x/a.png,1", r"no row for .*y.a\.png"),
         ("a.png,1", "Give the whole path"),
-        ("x/a.png,1\ny/a.png,cat", r"l\.csv:2: the label 'cat'"),
+        ("x/a.png,1\ny/a.png,cat", r"l\.csv:2: the label is not a class"),
         ("x/a.png,1\ny/a.png,1.000", "plain digits"),
         ("x/a.png,1\ny/a.png,1\nx/a.png,2", "lines 1, 3"),
         ("x/a.png,1,2\ny/a.png,1,2", "Head it `label`"),

@@ -5,6 +5,7 @@ import quantcli
 from quantcli.quantize.search.accuracy import AccuracySearch
 from quantcli.quantize.search.levels import FLOAT
 from quantcli.quantize.search.trials import Trials
+from quantcli.system.seals import BLANK, write_sealed
 from tests.nets import Net
 from tests.quantize.runs import calibrated
 
@@ -52,9 +53,9 @@ def test_a_gate_that_holds_needs_no_search(source, tmp_path):
 
 
 def test_gates_that_cannot_hold_fail_with_the_closest_result(source, tmp_path):
-    (tmp_path / "out.tuned.yaml").write_text("an earlier model's")
+    write_sealed(tmp_path / "out.tuned.yaml", f"# An earlier model's. {BLANK}")
     run = calibrated(source, tmp_path, gates={"min_sqnr_db": 300}, tune=TUNE)
-    assert (tmp_path / "out.tuned.yaml").read_text() == "an earlier model's"
+    assert (tmp_path / "out.tuned.yaml").read_text().startswith("# An earlier model's")
     assert not (run.report.passed or run.report.calibration.tune.met or run.output.exists())
     assert run.report.gates[0].value > 60
 

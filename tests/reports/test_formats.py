@@ -217,7 +217,9 @@ document.body.innerHTML = `<pre>${['.picture img', '.mask', '.box'].map(drawn)}<
 @pytest.mark.parametrize("make", [tasks.yolo, lambda: tasks.mask(1, "Sigmoid")])
 def test_the_changed_samples_are_drawn_in_a_browser(tmp_path, make):
     source = make().save(tmp_path)
-    report = quantcli.calibrate(source, tmp_path / "calib", tmp_path / "q.onnx", bits=4).report
+    report = quantcli.calibrate(
+        source, tmp_path / "calib", tmp_path / "q.onnx", bits=4, show_samples=True
+    ).report
     write_report(report, tmp_path / "report.html")
     (tmp_path / "probe.html").write_text(PICTURES)
     shown = chromium(

@@ -1,4 +1,4 @@
-"""The files in v1/ were written for, or by, quantcli 0.1.0. They are never regenerated."""
+"""The files in v1/ are in version 1 of their formats. They are never regenerated."""
 
 import json
 import shutil
@@ -9,6 +9,8 @@ from click.testing import CliRunner
 
 import quantcli
 from quantcli.cli.main import main
+from quantcli.system.owned_folder import OwnedFolder
+from quantcli.system.seals import standing
 
 LENET = [f"sample_models/lenet/{name}" for name in ("model.onnx", "calib.npz", "eval.npz")]
 
@@ -58,3 +60,33 @@ def test_the_summaries_of_shards_merge():
     assert result.exit_code == 0, result.output
     shards = [json.loads(path.read_text())["jobs"][0] for path in sorted(Path().glob("summary-*"))]
     assert_holds(json.loads(Path("out/summary.json").read_text())["jobs"], shards)
+
+
+def test_a_report_without_a_seal_is_kept_when_a_run_takes_its_name():
+    earlier = json.dumps(json.loads(Path("report.json").read_text()), indent=2).encode()
+    Path("report.json").write_bytes(earlier)  # laid out as quantcli wrote it
+    result = CliRunner().invoke(main, ["inspect", LENET[0], "--report", "report.json"])
+    assert result.exit_code == 0 and "report.json.bak" in result.stderr
+    assert Path("report.json.bak").read_bytes() == earlier
+
+
+def test_a_folders_record_still_proves_its_files():
+    folder = OwnedFolder(Path("folder"))
+    folder.check(["config.json"])
+    Path("folder/config.json").write_text("edited")
+    with pytest.raises(quantcli.InputError, match="would be replaced"):
+        folder.check(["config.json"])
+
+
+def test_a_seal_still_proves_its_file():
+    assert standing(Path("sealed.yaml")) == "ours"
+
+
+def test_a_jobs_folder_without_a_record_is_taken_over():
+    jobs = Path("j.yaml")
+    jobs.write_text(f"jobs: [{{name: a, model: {LENET[0]}, steps: fuse}}]")
+    assert CliRunner().invoke(main, ["batch", "j.yaml", "-o", "out"]).exit_code == 0
+    Path("out/a/.quantcli.json").unlink()
+    jobs.write_text(jobs.read_text().replace("fuse", "fuse, config: {seed: 1}"))
+    assert CliRunner().invoke(main, ["batch", "j.yaml", "-o", "out"]).exit_code == 0
+    assert json.loads(Path("out/a/report.json").read_text())["config"]["seed"] == 1

@@ -33,6 +33,7 @@ _ENOUGH = 16
 class Classification(Task):
     name, needs = "classification", "scores of [samples, classes], or class ids"
     doubtful_below = 0.95
+    quotes_data = False
 
     def __init__(self, evidence: Evidence, reason: str, output: str, form: str) -> None:
         super().__init__(evidence, reason, output)

@@ -25,6 +25,7 @@ _BOXES_SHOWN = 50
 class Detection(Task):
     name, needs = "detection", "boxes with scores, raw or after TopK or NonMaxSuppression"
     has_rare_peaks = True
+    quotes_data = False
     measure = "F1 of the boxes"
 
     def __init__(self, evidence: Evidence, form: Form) -> None:

@@ -46,6 +46,8 @@ class Task:
     doubtful_below: ClassVar = 0.9
     # Its answers are peaks that most samples lack, so calibration sees few channels at full height.
     has_rare_peaks: ClassVar = False
+    # Its answers, such as a transcript, may repeat what a sample holds.
+    quotes_data: ClassVar = True
     # The model writes one token after another.
     decodes = False
     # Where the task's output is one score, the value above which it says yes.

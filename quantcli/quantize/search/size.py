@@ -25,7 +25,7 @@ def size_to_fill(job: Job) -> int | None:
 
 def stored_bytes(job: Job, model: ir.Model) -> int:
     assert job.output is not None
-    with staged(model, job.output, job.source) as written:
+    with staged(model, job.output.path, job.source, job.output.data_name) as written:
         return written.stored_bytes
 
 

@@ -1,11 +1,15 @@
 """Statistics kept between runs: one file each, in a folder for each model and data set.
 
-A file is a seal and then an `.npz` archive, which is not parsed unless the seal matches.
+A file is a seal and then an `.npz` archive, which is not parsed unless the seal matches. Some
+statistics are rows of a layer's input, and so parts of the samples: only the owner may read them.
 """
 
 import hashlib
 import io
+import os
+import sys
 from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -15,10 +19,11 @@ import onnx_ir as ir
 from quantcli.graph import storage
 from quantcli.numerics.statistics import Statistic
 from quantcli.quantize.record import CacheRecord
-from quantcli.system.files import code_hash, open_atomic
+from quantcli.system.files import code_hash, open_atomic, writing
 
 FORMAT_VERSION = 1
-_SEAL_BYTES = 32
+_SEAL_BYTES = _DIGEST_LETTERS = 32
+_PRIVATE_FOLDER, _PRIVATE_FILE = 0o700, 0o600
 S = TypeVar("S", bound=Statistic)
 
 
@@ -26,8 +31,13 @@ class Cache:
     """`identity` is the data and the runtime; a `scope` is the model and how it is observed."""
 
     def __init__(self, folder: Path, identity: Iterable[str]) -> None:
-        self._folder, self._identity = folder, repr((FORMAT_VERSION, code_hash(), *identity))
+        user = os.getuid() if sys.platform != "win32" else 0  # who cannot read another's entries
+        self._folder, self._identity = folder, repr((FORMAT_VERSION, code_hash(), user, *identity))
         self.hits = self.misses = self.rejected = 0
+        for entries in folder.glob("[0-9a-f]" * _DIGEST_LETTERS):
+            with suppress(OSError):  # a CI system may have restored them with other permissions
+                if any(entries.glob("*.statistic")):
+                    entries.chmod(_PRIVATE_FOLDER)
 
     def read(self, scope: str, key: str, kind: type[S]) -> S | None:
         """The stored statistic, unless it is missing, damaged or made for something else."""
@@ -54,9 +64,13 @@ class Cache:
         arrays: dict[str, Any] = statistic.arrays()
         path, payload = self._path(scope, key), io.BytesIO()
         np.savez(payload, **arrays)
-        with open_atomic(path) as file:
-            file.write(_seal(path, payload.getbuffer()))
-            file.write(payload.getbuffer())
+        with writing(path):
+            for folder in (self._folder, path.parent):
+                folder.mkdir(_PRIVATE_FOLDER, parents=True, exist_ok=True)
+            with open_atomic(path) as file:
+                Path(file.name).chmod(_PRIVATE_FILE)
+                file.write(_seal(path, payload.getbuffer()))
+                file.write(payload.getbuffer())
 
     def record(self) -> CacheRecord:
         return CacheRecord(reused=self.hits, collected=self.misses, rebuilt=self.rejected)
@@ -95,4 +109,4 @@ def _seal(path: Path, payload: memoryview) -> bytes:
 
 
 def _digest(text: str) -> str:
-    return hashlib.sha256(text.encode()).hexdigest()[:32]
+    return hashlib.sha256(text.encode()).hexdigest()[:_DIGEST_LETTERS]

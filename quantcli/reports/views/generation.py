@@ -18,4 +18,6 @@ def facts(record: GenerationRecord) -> list[tuple[str, str | Cell]]:
 
 def blocks(record: GenerationRecord) -> list[Block]:
     texts = {"Given": record.prompt, "Original": record.text_before, "Result": record.text_after}
+    if not any(texts.values()):  # without --show-samples
+        return []
     return [Facts([(label, " ".join(text.split())) for label, text in texts.items()])]

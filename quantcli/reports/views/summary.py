@@ -8,6 +8,7 @@ from quantcli.evaluate.record import KernelRecord, LatencyRecord
 from quantcli.evaluate.trust import FEWEST_SAMPLES
 from quantcli.reports.blocks import Cell, Note, Tone, counted, size
 
+_FILES_SHOWN = 6
 KERNEL_NAMES = {
     "integer": "integer",
     "weight_only": "weight-only",
@@ -42,6 +43,9 @@ def facts(report: Report) -> list[tuple[str, str | Cell]]:
         if wide := sum(table.wide_rows or 0 for table in tables):
             text += f"; split into {wide:,} common rows at 8 bits and the rest at 5.3"
         rows.append(("Tables", text))
+    if report.folder and (names := [each.name for each in report.folder.left_out]):
+        more = f" and {len(names) - _FILES_SHOWN} more" if len(names) > _FILES_SHOWN else ""
+        rows.append(("Left out", ", ".join(names[:_FILES_SHOWN]) + more))
     return rows
 
 

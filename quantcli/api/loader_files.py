@@ -1,0 +1,122 @@
+"""What the loaders of a model's folder read besides its graphs.
+
+A folder may also hold data, credentials and notes, so a file is known by name or is left out.
+"""
+
+import json
+import re
+from collections.abc import Collection, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from quantcli.data import companions
+from quantcli.data.companions import CONFIG, GENAI_CONFIG, MAX_BYTES, read_json, read_settings
+from quantcli.system.errors import ModelError
+from quantcli.system.files import read_text, write_atomic
+
+_MODULES = "modules.json"
+NAMES = (
+    *companions.NAMES,
+    # transformers, optimum, transformers.js and onnxruntime-genai
+    *("processor_config.json", "video_preprocessor_config.json", "audio_processor_config.json"),
+    *("special_tokens_map.json", "added_tokens.json", "normalizer.json"),
+    *("chat_template.jinja", "chat_template.json"),
+    *("vocab.txt", "vocab.json", "merges.txt", "target_vocab.json", "entity_vocab.json"),
+    *("vocab-src.json", "vocab-tgt.json", "bpe.codes", "dict.txt"),
+    *("tokenizer.model", "spiece.model", "spm.model", "spm_char.model", "source.spm", "target.spm"),
+    *("sentencepiece.model", "sentencepiece.bpe.model", "tekken.json"),
+    # sentence-transformers
+    *(_MODULES, "sentence_bert_config.json", "config_sentence_transformers.json"),
+    # sherpa-onnx and PaddleOCR
+    *("tokens.txt", "lexicon.txt", "inference.yml"),
+)
+# A module of sentence-transformers such as Dense runs outside the graph, on weights of its own.
+_MODULE_WEIGHTS = ("model.safetensors", "pytorch_model.bin")
+_JS_CONFIG, _EXTERNAL = "transformers.js_config", "use_external_data_format"
+
+
+def loader_files(folder: Path, graphs: Collection[Path]) -> list[Path]:
+    """Those that `folder` has."""
+    places = dict.fromkeys((folder, *(graph.parent for graph in graphs)))
+    wanted = [graph.with_name(f"{graph.name}.json") for graph in graphs]  # as Piper's voices have
+    for place in places:
+        wanted += [place / name for name in NAMES]
+        wanted += place.glob("additional_chat_templates/*.jinja")
+        wanted += [*_modules(place), *_genai_files(place), *_code(place)]
+    return sorted({path for path in wanted if path.is_file()})
+
+
+def _inside(folder: Path, name: Any, stated_in: str) -> Path:
+    if not isinstance(name, str) or Path(name).is_absolute() or ".." in Path(name).parts:
+        raise ModelError(
+            f"{folder / stated_in} names {name!r}, which is no place in the model's folder. "
+            "Mend it, or give -o FILE.onnx to write the graph alone."
+        )
+    return folder / name
+
+
+def _modules(folder: Path) -> Iterator[Path]:
+    listed = read_json(folder / _MODULES) if (folder / _MODULES).is_file() else []
+    for module in listed if isinstance(listed, list) else ():
+        if not isinstance(module, dict):
+            continue
+        place = _inside(folder, module.get("path", ""), _MODULES)
+        yield from (place / name for name in NAMES)
+        if place != folder and not str(module.get("type")).endswith("Transformer"):
+            yield from (place / name for name in _MODULE_WEIGHTS)
+
+
+def _settings(path: Path) -> dict[str, Any]:
+    return read_settings(path if path.is_file() else None)
+
+
+def _genai_files(folder: Path) -> Iterator[Path]:
+    model = _settings(folder / GENAI_CONFIG).get("model")
+    for part in model.values() if isinstance(model, dict) else ():
+        if isinstance(part, dict) and "config_filename" in part:
+            yield _inside(folder, part["config_filename"], GENAI_CONFIG)
+
+
+def _code(folder: Path) -> set[Path]:
+    """The modules that a config's `auto_map` names, and those that they import. None is run."""
+    configs = (CONFIG, companions.TOKENIZER_CONFIG, companions.PREPROCESSOR)
+    classes = json.dumps([_settings(folder / name).get("auto_map") for name in configs])
+    pending, found = re.findall(r'"(\w+)\.\w+"', classes), set[Path]()
+    while pending:
+        path = folder / f"{pending.pop()}.py"
+        if path.is_file() and path not in found:
+            found.add(path)
+            source = read_text(path, MAX_BYTES, ModelError)
+            pending += re.findall(r"^\s*from \.(\w+) import", source, re.MULTILINE)
+    return found
+
+
+def data_name(folder: Path, graph: Path) -> str:
+    """What the folder's loader takes a graph's external data to be called.
+
+    optimum and transformers.js fetch NAME.onnx_data. torch and onnxruntime-genai write
+    NAME.onnx.data, and a folder of theirs keeps that.
+    """
+    dotted = graph.with_name(f"{graph.name}.data")
+    if dotted.is_file() and _JS_CONFIG not in _settings(folder / CONFIG):
+        return dotted.name
+    return f"{graph.name}_data"
+
+
+def declare_external_data(config: Path, has_data: Mapping[str, bool]) -> None:
+    """Make a config.json tell transformers.js which graphs, by name, have external data."""
+    if not isinstance(_settings(config).get(_JS_CONFIG), dict):
+        return
+    content = read_json(config)
+    before = json.dumps(content)
+    own = content[_JS_CONFIG]
+    by_device = own.get("device_config")
+    for device in by_device.values() if isinstance(by_device, dict) else ():
+        if isinstance(device, dict):
+            device.pop(_EXTERNAL, None)
+    if chunks := {name: 1 for name, has in has_data.items() if has}:
+        own[_EXTERNAL] = chunks
+    else:
+        own.pop(_EXTERNAL, None)
+    if json.dumps(content) != before:
+        write_atomic(config, json.dumps(content, indent=2, ensure_ascii=False) + "\n")
