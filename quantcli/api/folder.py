@@ -6,7 +6,7 @@ from pathlib import Path
 
 from quantcli.api.inputs import files_read, named_inputs
 from quantcli.api.layout import Layout, all_graphs
-from quantcli.api.loader_files import data_name, declare_external_data, loader_files
+from quantcli.api.loader_files import data_name, declare_external_data, loader_files, module_folders
 from quantcli.api.report import FolderRecord, LeftOut, Result
 from quantcli.api.tuned import tuned_config_of
 from quantcli.config.schema import Config
@@ -43,6 +43,8 @@ def into_folder(
     graphs = {part: graph.relative_to(model) for part, graph in layout.items()}
     data_names = {part: data_name(model, graph) for part, graph in layout.items()}
     copied = [path.relative_to(model) for path in loader_files(model, layout.values())]
+    # A module without settings, such as Normalize, is an empty folder.
+    empty = [x for x in module_folders(model) if x.is_dir() and not any(x.iterdir())]
     weights = [x for graph in layout.values() for x in (graph, *read(graph).data_files)]
     folder = OwnedFolder(output, [*weights, *files_read([model, *named])])
 
@@ -59,6 +61,8 @@ def into_folder(
         with files.writing(output):
             for name in copied:
                 _copy(model / name, staged / name)
+            for place in empty:
+                (staged / place.relative_to(model)).mkdir(parents=True, exist_ok=True)
         declare_external_data(
             staged / CONFIG,
             {x.name: (staged / x.parent / data_names[k]).exists() for k, x in graphs.items()},
@@ -66,7 +70,7 @@ def into_folder(
         folder.commit(staged)
     record = FolderRecord(
         copied=tuple(name.as_posix() for name in copied),
-        left_out=tuple(_left_out(model, model, [model / x for x in copied], weights)),
+        left_out=tuple(_left_out(model, model, [*empty, *(model / x for x in copied)], weights)),
     )
     return Result(result.report.model_copy(update={"folder": record}))
 

@@ -55,14 +55,17 @@ def _inside(folder: Path, name: Any, stated_in: str) -> Path:
     return folder / name
 
 
-def _modules(folder: Path) -> Iterator[Path]:
+def module_folders(folder: Path) -> dict[Path, str]:
+    """The places that sentence-transformers' list of modules names, with each module's type."""
     listed = read_json(folder / _MODULES) if (folder / _MODULES).is_file() else []
-    for module in listed if isinstance(listed, list) else ():
-        if not isinstance(module, dict):
-            continue
-        place = _inside(folder, module.get("path", ""), _MODULES)
+    modules = (x for x in listed if isinstance(x, dict)) if isinstance(listed, list) else ()
+    return {_inside(folder, x.get("path", ""), _MODULES): str(x.get("type")) for x in modules}
+
+
+def _modules(folder: Path) -> Iterator[Path]:
+    for place, kind in module_folders(folder).items():
         yield from (place / name for name in NAMES)
-        if place != folder and not str(module.get("type")).endswith("Transformer"):
+        if place != folder and not kind.endswith("Transformer"):
             yield from (place / name for name in _MODULE_WEIGHTS)
 
 

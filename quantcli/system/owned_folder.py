@@ -77,13 +77,15 @@ class OwnedFolder:
 
     def _move_in(self, staged: Path, added: list[str], replaced: list[str]) -> None:
         """Graphs come last, so that the rename of one graph switches from old to new."""
+        for name in _folders_in(staged):
+            if not self._obstacle(name):
+                (self.path / name).mkdir()
         data = [Path(name).name for name in replaced if not _is_graph(name)]
         for name in filter(_is_graph, replaced):
             # With another's weights it would load, and give wrong answers.
             if any(files.mentions(self.path / name, each) for each in data):
                 (self.path / name).unlink()
         for name in sorted([*added, *replaced], key=_is_graph):
-            (self.path / name).parent.mkdir(parents=True, exist_ok=True)
             (staged / name).replace(self.path / name)
 
     def _exchanged(self, staged: Path, old: Collection[str], new: Mapping[str, str]) -> bool:
@@ -92,12 +94,13 @@ class OwnedFolder:
         That is for a folder which holds nothing else, and which the caller does not stand in.
         """
         place = self.path.resolve()
-        folders = {parent.as_posix() for name in old for parent in Path(name).parents}
-        others = set(_names_in(place, with_folders=True)) - folders - set(old)
+        staying = {".", *_folders_in(staged)} & {".", *_folders_in(place)}
+        parents = {parent.as_posix() for name in old for parent in Path(name).parents}
+        others = set(_names_in(place, with_folders=True)) - staying - parents - set(old)
         if others or Path.cwd().is_relative_to(place):
             return False
         with suppress(OSError), working_folder(place.parent) as scratch:
-            for name in (name for name in folders if (staged / name).is_dir()):
+            for name in staying:
                 files.copy_permissions(place / name, staged / name)
             _write_record(staged, new)
             outside = staged.rename(scratch / "new")
@@ -185,6 +188,12 @@ def _names_in(folder: Path, with_folders: bool = False) -> Iterator[str]:
         is_own = path.name == RECORD or name.startswith(files.TEMPORARY_PREFIX)
         if not is_own and (with_folders or path.is_file()):
             yield name
+
+
+def _folders_in(folder: Path) -> list[str]:
+    """Each before those inside it. A link is no folder."""
+    paths = {name: folder / name for name in _names_in(folder, with_folders=True)}
+    return [name for name, path in paths.items() if path.is_dir() and not path.is_symlink()]
 
 
 def _write_record(folder: Path, *hashes: Mapping[str, str]) -> None:

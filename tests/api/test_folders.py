@@ -126,8 +126,12 @@ def test_only_what_loaders_need_is_copied_and_the_rest_is_listed(folder):
     for name in (*needed, "prod.env", "calib.txt", "data/a.json"):
         (folder / name).parent.mkdir(exist_ok=True)
         (folder / name).write_text("{}")
-    (folder / "modules.json").write_text('[{"path": ""}, {"path": "1_Pooling"}]')
-    record, small = calibrate(folder).report.folder, folder.with_name("small")
+    (folder / "2_Normalize").mkdir()
+    modules = [{"path": path} for path in ("", "1_Pooling", "2_Normalize")]
+    (folder / "modules.json").write_text(json.dumps(modules))
+    (small := folder.with_name("small")).mkdir()
+    record = calibrate(folder).report.folder
+    assert (small / "2_Normalize").is_dir()
     assert set(record.copied) == {*needed, "genai_config.json", "tokenizer.json"}
     written = {x.relative_to(small).as_posix() for x in small.rglob("*") if x.is_file()}
     assert written == {*record.copied, "model.onnx", ".quantcli.json"}
