@@ -105,7 +105,8 @@ def main(quantcli: str) -> int:
                 command = [quantcli, "calibrate", source, "--data", data, "-o", result, "-q"]
                 if check is openvino and flags:  # the tables alone
                     command[1] = "quant-embedding"
-                command += ["--effort=fast", *flags.split(), *shapes * fixed]
+                # The gate replaces the floor, since the question is whether a model compiles.
+                command += ["--effort=fast", "--min-sqnr=0", *flags.split(), *shapes * fixed]
                 try:
                     done = subprocess.run(command, stderr=subprocess.PIPE, text=True, check=False)
                     if hashes and check is not tensorrt:

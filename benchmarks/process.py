@@ -20,6 +20,8 @@ from pathlib import Path
 from typing import Any
 
 QUANTCLI = Path(sys.executable).with_name("quantcli")
+# A result under the floor has its figures too.
+KEEP = "--keep-failed"
 _MAXRSS_PER_MB = 2**20 if sys.platform == "darwin" else 2**10
 
 
@@ -48,7 +50,8 @@ def measure(*command: object) -> Cost:
         process.returncode = code = os.waitstatus_to_exitcode(status)
         log.seek(0)
         last_words = " ".join(log.read().decode(errors="replace").split())[-300:]
-    error = f"exit code {code}: {last_words}" if code else None
+    is_measured = code == 0 or (code == 1 and KEEP in command)
+    error = None if is_measured else f"exit code {code}: {last_words}"
     return Cost(seconds, usage.ru_maxrss / _MAXRSS_PER_MB, max(samples, default=None), error)
 
 

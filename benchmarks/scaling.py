@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import asdict
 from pathlib import Path
 
-from benchmarks.process import QUANTCLI, Cost, ask, machine, measure, save, table
+from benchmarks.process import KEEP, QUANTCLI, Cost, ask, machine, measure, save, table
 
 OBSERVERS = ("auto", "abs_max", "min_max", "avg", "percentile", "entropy", "mse", "pact")
 FAST = "calibrate --effort fast"
@@ -17,7 +17,7 @@ def _run(command: str, folder: Path) -> Cost:
     name, *flags = command.split()
     with tempfile.TemporaryDirectory() as scratch:
         files = [folder / "model.onnx", "--data", folder / "calib", "-o", f"{scratch}/out.onnx"]
-        cost = measure(QUANTCLI, name, *files, *flags)
+        cost = measure(QUANTCLI, name, *files, KEEP, *flags)
     outcome = cost.error or f"{cost.seconds:.1f} s, {cost.peak_mb:.0f} MB"
     print(f"{folder.name}, {command}: {outcome}", file=sys.stderr)
     return cost

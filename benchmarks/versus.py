@@ -11,7 +11,7 @@ import tempfile
 from dataclasses import asdict
 from pathlib import Path
 
-from benchmarks.process import QUANTCLI, ask, machine, measure, save, table
+from benchmarks.process import KEEP, QUANTCLI, ask, machine, measure, save, table
 
 TOOLS = ("fused", "fast", "default", "ort-minmax", "nncf")
 RIVALS = {"fast": "ort-minmax", "default": "nncf"}
@@ -29,7 +29,7 @@ def _command(tool: str, folder: Path, output: Path, peer_python: str, transforme
     if tool in RIVALS:
         effort = ["--effort", "fast"] if tool == "fast" else []
         data = ["--data", _data(folder, "calib")]
-        return [QUANTCLI, "calibrate", folder / "model.onnx", *data, "-o", output, *effort]
+        return [QUANTCLI, "calibrate", folder / "model.onnx", *data, "-o", output, KEEP, *effort]
     kind = ["--transformer"] if transformer else []
     return [peer_python, "-m", "benchmarks.peers", tool, folder, output, *kind]
 

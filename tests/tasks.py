@@ -129,16 +129,18 @@ def reader(frames_first=False):
 
 def language_model():
     net = Net("language")
-    x = net.op(
-        "Gather", net.random(100, 32), net.input("input_ids", ["batch", 12], uniform(0, 100), "i8")
-    )
+    net.sizes |= {"tokens": [12], "past": [0]}
+    ids = net.input("input_ids", ["batch", "tokens"], uniform(0, 100), "i8")
+    past = net.input("past_key_values.0.value", ["batch", "past", 4])
+    x = net.op("Gather", net.random(100, 32), ids)
     logits = net.op("Mul", net.dense(x, 32, 100), net.const(2.0), out="logits")
     # Its channels cancel, so quantization ruins it, as it does the last values of a real cache.
     twin = net.rng.normal(size=(32, 4))
     pair = (
         net.op("MatMul", x, net.const(twin + net.rng.normal(0, 1e-4, twin.shape))) for _ in "ab"
     )
-    return finished(net, logits, net.op("Sub", *pair, out="present.0.value"))
+    cache = net.op("Concat", past, net.op("Sub", *pair), axis=1, out="present.0.value")
+    return finished(net, logits, cache)
 
 
 EXAMPLES = {

@@ -16,6 +16,7 @@ from quantcli.api.tuned import tuned_config_of
 from quantcli.config.resolve import ConfigSource, resolve
 from quantcli.config.schema import Config
 from quantcli.data.open import DataSource, check_data_keys, open_for
+from quantcli.evaluate.chance import check_labels
 from quantcli.evaluate.gates import needs_data
 from quantcli.evaluate.inspection.describe import Observed, describe, observable_qparams, observe
 from quantcli.evaluate.job import Job
@@ -25,7 +26,7 @@ from quantcli.graph.load import Source
 from quantcli.quantize.embedding.pipeline import compress, with_lean_reference
 from quantcli.quantize.methods import load_methods
 from quantcli.quantize.pipeline import quantize
-from quantcli.quantize.samples import open_samples, with_holdout
+from quantcli.quantize.samples import open_samples
 from quantcli.runtime.samples import Batch
 from quantcli.runtime.session import input_specs, load
 from quantcli.system.errors import ConfigError, DataError, InputError, ModelError, did_you_mean
@@ -47,11 +48,10 @@ def calibrate(
 
     `data` may be None for weight-only or dynamic quantization. Drift is measured on `eval_data`,
     or else on a part of `data` that is held out. `settings` are config keys, and win over `config`.
-    A failed gate is `result.passed == False`; bad input raises `InputError`.
+    A failed gate or floor is `result.passed == False`; bad input raises `InputError`.
     """
     resolved, inputs = resolve(config, "calibrate", **settings), (data, eval_data, config)
     _check_request(resolved, data, eval_data)
-    resolved = with_holdout(resolved, eval_data is not None)
     has_data = data is not None or eval_data is not None
     layout = layout_of(Path(model), resolved.graphs)
 
@@ -65,15 +65,19 @@ def calibrate(
             if resolved.tune.enabled:
                 check_not_input(tuned := tuned_config_of(destination.path), inputs, resolved)
                 check_replaceable(tuned)
-            draft = quantize(job, open_samples(job.source, resolved, data, eval_data))
-            return deliver(job, draft, keep_failed=keep_failed)
+            samples = open_samples(job.source, resolved, data, eval_data)
+            check_labels(job, samples.of_data, "--data")
+            if eval_data is not None:
+                check_labels(job, samples.evaluation, "--eval-data")
+            job = samples.noted_in(job)
+            return deliver(job, quantize(job, samples), keep_failed=keep_failed)
 
     return into_folder(Path(model), layout, Path(output), inputs, resolved, write)
 
 
 def _check_request(config: Config, data: DataSource | None, eval_data: DataSource | None) -> None:
     check_data_keys(config, data, eval_data)
-    void = [("holdout", "with --eval-data")] * (eval_data is not None)
+    void = [("holdout", "with --eval-data")] if eval_data is not None else []
     void += [(key, "without --data") for key in ("holdout", "cache") if data is None]
     for key, when in void:
         if key in config.model_fields_set:
@@ -99,7 +103,7 @@ def quant_embedding(
     """Compress the embedding tables of `model` and write the result to `output`.
 
     With `data`, the model's drift is measured and can be gated. `settings` are config keys, and
-    win over `config`. A failed gate is `result.passed == False`; bad input raises `InputError`.
+    win over `config`. A failure is `result.passed == False`; bad input raises `InputError`.
     """
     resolved = resolve(config, "quant-embedding", **settings)
     check_data_keys(resolved, data)
@@ -110,6 +114,7 @@ def quant_embedding(
     def write(outputs: Outputs) -> Result:
         with open_job("quant-embedding", graph, outputs[WHOLE], resolved, has_data, inputs) as job:
             batches = () if data is None else open_for(job.source, data, resolved)
+            check_labels(job, batches, "--data")
             draft = compress(job, batches)
             return deliver(with_lean_reference(job), draft, keep_failed=keep_failed)
 
@@ -173,6 +178,7 @@ def compare(
         other = load(theirs[WHOLE])
         _check_interfaces(job.source, other)
         batches = open_for(job.source, data, resolved)
+        check_labels(job, batches, "--data")
         try:
             measured, notes = measure(job, other.model, None, batches, batches.origin)
         except ModelError as error:

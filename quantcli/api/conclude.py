@@ -7,18 +7,22 @@ from typing import Any
 from quantcli.api.report import ModelFile, Report
 from quantcli.config.loader import config_as_json
 from quantcli.evaluate import advice
-from quantcli.evaluate.baseline import Baseline, changes, mismatches, regressions
-from quantcli.evaluate.gates import judge, judge_drift
+from quantcli.evaluate.baseline import (
+    Baseline,
+    changes,
+    drift_regressions,
+    mismatches,
+    model_regressions,
+)
+from quantcli.evaluate.floor import judge_floor
+from quantcli.evaluate.gates import judge_costs, judge_drift, outputs_judged
 from quantcli.evaluate.job import VERSIONS, Job
 from quantcli.evaluate.privacy import without_samples
 from quantcli.evaluate.record import SCHEMA_VERSION, KernelRecord, Measurements, Verdict
+from quantcli.evaluate.trust import on_evidence
 from quantcli.graph.edit import opset
 from quantcli.quantize.record import CalibrationRecord
 
-_NOT_MEASURED = (
-    "The result is NOT CHECKED, since no output could be compared. If an output's size changed, "
-    "`exclude` the layers that decide it, such as a duration predictor and all that feeds it."
-)
 _ONLY_WHILE_TUNING = (
     "The gates held on the samples that --tune searched on, but not on new ones. "
     "Give more --data, or tune for a stricter limit."
@@ -31,14 +35,12 @@ def conclude(
     measured: Measurements,
     verdicts: Sequence[Verdict] = (),
     warnings: Sequence[str] = (),
-    alerts: Sequence[str] = (),
     reference: ModelFile | None = None,
     **sections: Any,
 ) -> Report:
     """Judge `measured`. `verdicts` and the rest are the command's own additions."""
     if not job.config.show_samples:
         measured = without_samples(measured)
-    gates = [*verdicts, *judge(job.config.gates, measured)]
     facts: dict[str, Any] = {
         "schema_version": SCHEMA_VERSION,
         "command": job.command,
@@ -53,20 +55,16 @@ def conclude(
         ),
         **dict(measured),
     }
+    now = Baseline(**facts, embedding=sections.get("embedding"))
+    gates, thin = _judged(job, now, verdicts)
     if job.baseline:
-        now = Baseline(**facts, embedding=sections.get("embedding"))
-        gates += regressions(job.baseline, now, job.config.gates)
         sections["changes"] = changes(job.baseline, now)
         warnings = [*warnings, *mismatches(job.baseline, now)]
-    if measured.drift:
-        alerts = [*alerts, *advice.damage(measured, job.command, job.config)]
-        if (
-            job.command == "calibrate"
-            and all(output.problem for output in measured.drift.outputs if not output.state)
-            and not (measured.task and measured.task.agreement is not None)
-        ):
-            alerts = [*alerts, _NOT_MEASURED]
-        warnings = [*warnings, *advice.cautions(measured, gates, job.command, job.config)]
+    has_data = now.real_drift is not None
+    alerts = list(advice.alerts(gates, not has_data, job.command, job.config))
+    if thin and has_data:
+        warnings = [*warnings, advice.more_evidence(thin, measured)]
+    warnings = [*warnings, *advice.cautions(measured, gates, job.command, job.config)]
     # A decoder spends its time on single tokens.
     if latency := (measured.generation and measured.generation.decode) or measured.latency:
         warnings = [*warnings, *advice.slowness(latency, job.command, job.config)]
@@ -75,10 +73,11 @@ def conclude(
         failed = not all(x.passed for x in judge_drift(job.config.gates, measured))
         if failed and calibration.tune and calibration.tune.met:
             warnings = [*warnings, _ONLY_WHILE_TUNING]
-    if measured.drift and measured.kernels is None and not measured.placement:
+    if has_data and measured.kernels is None and not measured.placement:
         warnings = [*warnings, f"The kernels in use under {job.device.provider} are unknown."]
     return Report(
         passed=all(gate.passed for gate in gates),
+        thin_evidence=thin,
         candidate=candidate,
         seconds=round(time.monotonic() - job.started, 3),
         alerts=tuple(alerts),
@@ -87,6 +86,26 @@ def conclude(
         **facts,
         **sections,
     )
+
+
+def _judged(job: Job, now: Baseline, own: Sequence[Verdict]) -> tuple[list[Verdict], str | None]:
+    """The user's gates, the command's `own` and the floor; and any reason that evidence is thin."""
+    if job.command == "inspect":
+        return [], None
+    limits, baseline = job.config.gates, job.baseline
+    on_drift, on_model = list(judge_drift(limits, now)), list(judge_costs(limits, now))
+    gated = outputs_judged(on_drift, now)
+    if baseline:
+        regressions = drift_regressions(baseline, now, limits)
+        on_drift += regressions
+        on_model += model_regressions(baseline, now, limits)
+        if baseline.was_accepted:  # or else two ruined models would vouch for each other
+            gated |= outputs_judged(regressions, now)
+    on_drift, thin = on_evidence(on_drift, now)
+    is_exact = job.command == "fuse"
+    if is_exact and not on_drift:  # equal outputs take no statistics to show
+        thin = None
+    return [*on_drift, *on_model, *judge_floor(now, gated, is_exact), *own], thin
 
 
 def _simulated(calibration: CalibrationRecord, kernels: KernelRecord) -> Iterator[str]:

@@ -10,13 +10,10 @@ from quantcli.api.report import ModelFile, Report, Result
 from quantcli.api.tuned import tuned_config_of, write_tuned_config
 from quantcli.config.schema import Config
 from quantcli.data.open import notes_of, remarks_of
+from quantcli.evaluate.floor import size_verdict
 from quantcli.evaluate.job import Draft, Job, Output
 from quantcli.evaluate.measure import check_original, measure, try_out
-from quantcli.evaluate.record import (
-    DriftRecord,
-    Measurements,
-    Verdict,
-)
+from quantcli.evaluate.record import Measurements
 from quantcli.graph.edit import opset
 from quantcli.graph.save import staged
 from quantcli.runtime.samples import Batch
@@ -28,8 +25,8 @@ from quantcli.system.signals import uninterrupted
 
 
 def deliver(job: Job, draft: Draft, *, keep_failed: bool = False, dry_run: bool = False) -> Result:
-    """Write the draft's model and any tuned config to the job's output, if it holds every gate."""
-    model, batches, origin = draft.model, draft.batches, draft.origin
+    """Write the draft's model and any tuned config to the job's output, if it passes."""
+    model, batches = draft.model, draft.batches
     with ExitStack() as stack:
         output = job.output
         if dry_run or output is None:
@@ -41,29 +38,23 @@ def deliver(job: Job, draft: Draft, *, keep_failed: bool = False, dry_run: bool 
         warnings = [*draft.warnings, *written.warnings, *notes_of(batches)]
         measured, notes = Measurements(), list[str]()
         try:
-            if draft.rounded and batches and draft.measure_drift and job.device.is_cpu:
-                ran, _ = try_out(job, model, written.path, batches, origin)
-                measured, notes = measure(job, draft.rounded, None, batches, origin, draft.task)
-                measured = measured.model_copy(
-                    update={"kernels": ran.kernels, "latency": ran.latency}
-                )
-            elif draft.runnable and batches and draft.measure_drift:
-                measured, notes = measure(job, model, written.path, batches, origin, draft.task)
-            elif draft.runnable:
-                measured, notes = try_out(job, model, written.path, batches, origin)
+            measured, notes = _measured(job, draft, written.path)
         except ModelError as error:
             if all(verdict.passed for verdict in draft.verdicts):
                 raise _blame(job, batches, error) from error
             warnings.append(str(error))
+        verdicts = list(draft.verdicts)
+        if job.command != "fuse":  # which is for speed, and loses nothing
+            sizes = job.source.stored_bytes, written.stored_bytes
+            verdicts.append(size_verdict(*sizes, [job.source.model], [model]))
         size_ratio = written.stored_bytes / job.source.stored_bytes
         path = str(job.output.final) if job.output else ""
         report = conclude(
             job,
             ModelFile(path=path, bytes=written.stored_bytes, opset=opset(model)),
             measured.model_copy(update={"size_ratio": size_ratio}),
-            [*draft.verdicts, *finite_outputs(measured.drift)],
+            verdicts,
             [*warnings, *notes],
-            draft.alerts,
             preprocessing=tuple(dict.fromkeys([*draft.remarks, *remarks_of(batches)])),
             **draft.sections,
         )
@@ -76,21 +67,26 @@ def deliver(job: Job, draft: Draft, *, keep_failed: bool = False, dry_run: bool 
         return Result(report.model_copy(update={"written": True}))
 
 
+def _measured(job: Job, draft: Draft, path: Path) -> tuple[Measurements, list[str]]:
+    """The result at `path` beside the original; and what the data lacks."""
+    batches = draft.batches
+    if not draft.runnable:
+        return Measurements(), []
+    if not (batches and draft.measure_drift):
+        return try_out(job, draft.model, path, batches), []
+    if not (draft.rounded and job.device.is_cpu):
+        return measure(job, draft.model, path, batches, draft.origin, draft.task)
+    ran = try_out(job, draft.model, path, batches)
+    measured, notes = measure(job, draft.rounded, None, batches, draft.origin, draft.task)
+    return measured.model_copy(update={"kernels": ran.kernels, "latency": ran.latency}), notes
+
+
 def _with_tuned_config(report: Report, config: Config, output: Output) -> Report:
     path = tuned_config_of(output.path)
     if remark := set_aside_unsealed(path):
         report = report.model_copy(update={"warnings": (*report.warnings, remark)})
     write_tuned_config(config, path, output.final.parent)
     return report.with_tuned_config(tuned_config_of(output.final))
-
-
-def finite_outputs(drift: DriftRecord | None) -> list[Verdict]:
-    """The one gate that is always set: the result makes no NaN of its own."""
-    return [
-        Verdict(gate="finite_outputs", passed=False, output=output.name, note=output.problem or "")
-        for output in (drift.outputs if drift else ())
-        if output.broken
-    ]
 
 
 def _blame(job: Job, batches: Sequence[Batch], error: ModelError) -> QuantcliError:

@@ -51,7 +51,9 @@ class Report(Record):
     schema_version: int = SCHEMA_VERSION
     command: str
     passed: bool
-    """Whether every gate held."""
+    """Whether the floor and every gate held."""
+    thin_evidence: str | None = None
+    """Why the samples are too few or too alike to go by, if they are."""
     written: bool = False
     """Whether the candidate was written to its path."""
     reference: ModelFile
@@ -59,7 +61,7 @@ class Report(Record):
     size_ratio: float | None = None
     seconds: float
     alerts: tuple[str, ...] = ()
-    """Those of the warnings that say the model may be unusable."""
+    """Those of the warnings that say why the model is under the floor, and what to try."""
     warnings: tuple[str, ...] = ()
     preprocessing: tuple[str, ...] = ()
     """What was taken from the model's own files to prepare the data."""
@@ -107,7 +109,7 @@ class Result:
 
     @property
     def passed(self) -> bool:
-        """Whether every gate held."""
+        """Whether the floor and every gate held."""
         return self.report.passed
 
     @property

@@ -7,24 +7,31 @@ from dataclasses import replace
 from pathlib import Path
 
 from quantcli.api.conclude import conclude
-from quantcli.api.deliver import finite_outputs
 from quantcli.api.layout import Layout
 from quantcli.api.opening import open_job
 from quantcli.api.report import ModelFile, Result
 from quantcli.config.schema import Config
 from quantcli.data.batches import Batches
 from quantcli.data.open import DataSource
+from quantcli.evaluate.floor import size_verdict
 from quantcli.evaluate.inspection.describe import describe
 from quantcli.evaluate.job import Draft, Output
-from quantcli.evaluate.measure import look_at, try_out
+from quantcli.evaluate.measure import look_at
 from quantcli.evaluate.record import Measurements
-from quantcli.evaluate.together import Jobs, joined, joined_kernels, measure_together
+from quantcli.evaluate.together import (
+    Jobs,
+    joined,
+    joined_kernels,
+    measure_made_up,
+    measure_together,
+)
 from quantcli.graph.edit import opset
 from quantcli.graph.load import Source
 from quantcli.graph.save import Staged, staged
 from quantcli.quantize.together import open_sources, quantize_together
-from quantcli.runtime.decoding import DECODER
+from quantcli.runtime.decoding import DECODER, ENCODER
 from quantcli.runtime.session import load
+from quantcli.runtime.states import join_states
 from quantcli.system.progress import step
 
 
@@ -41,10 +48,12 @@ def open_jobs(
         keys = ("shapes",) if config.shapes else ("data", "states")
         raise config._origin.error(keys, "is for one graph. Name a file, or remove it.")
     with open_job(command, layout[DECODER], outputs.get(DECODER), config, has_data, inputs) as job:
-        yield {
+        jobs = {
             part: job if part == DECODER else replace(job, source=load(x), output=outputs.get(part))
             for part, x in layout.items()
         }
+        join_states([each.source.model for each in jobs.values()])
+        yield jobs
 
 
 def _described(folder: Path, sources: Iterable[Source], hashed: bool = False) -> ModelFile:
@@ -80,13 +89,17 @@ def calibrate(
         measured, notes = _measured(jobs, drafts, written, samples.evaluation)
         original = _described(folders[0], (job.source for job in jobs.values()), hashed=True)
         size = sum(x.stored_bytes for x in written.values())
+        originals, results = (
+            [x.source.model for x in jobs.values()],
+            [x.model for x in drafts.values()],
+        )
         report = conclude(
-            jobs[DECODER],
+            samples.noted_in(jobs[DECODER]),
             ModelFile(
                 path=str(folders[1]), bytes=size, opset=max(opset(x.model) for x in drafts.values())
             ),
             measured.model_copy(update={"size_ratio": size / original.bytes}),
-            [*whole.verdicts, *finite_outputs(measured.drift)],
+            [*whole.verdicts, size_verdict(original.bytes, size, originals, results)],
             [
                 *whole.warnings,
                 *(text for x in written.values() for text in x.warnings),
@@ -107,18 +120,12 @@ def calibrate(
 def _measured(
     jobs: Jobs, drafts: Mapping[str, Draft], written: Mapping[str, Staged], batches: Batches
 ) -> tuple[Measurements, list[str]]:
-    if batches:
-        models = {
-            k: (x.rounded, None) if x.rounded else (x.model, written[k].path)
-            for k, x in drafts.items()
-        }
-        return measure_together(jobs, models, batches, not any(x.rounded for x in drafts.values()))
-    tried = {
-        k: try_out(jobs[k], x.model, written[k].path, x.batches, x.origin)
-        for k, x in drafts.items()
+    models = {
+        k: (x.rounded, None) if x.rounded else (x.model, written[k].path) for k, x in drafts.items()
     }
-    kernels = joined_kernels(jobs, {part: x.kernels for part, (x, _) in tried.items()})
-    return Measurements(kernels=kernels), [text for _, notes in tried.values() for text in notes]
+    if not batches:
+        return measure_made_up(jobs, models, drafts[ENCODER].batches if ENCODER in jobs else ())
+    return measure_together(jobs, models, batches, not any(x.rounded for x in drafts.values()))
 
 
 def compare(

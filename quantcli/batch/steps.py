@@ -11,14 +11,17 @@ from quantcli.api.tuned import tuned_config_of, write_tuned_config
 from quantcli.batch.job import MODEL, REPORT_FORMATS, Job, Step
 from quantcli.batch.record import Outcome, Receipt, StepOutcome
 from quantcli.batch.reuse import external_hashes
+from quantcli.config.gates import DRIFT_GATES
 from quantcli.config.loader import load_config
+from quantcli.config.schema import Config
 from quantcli.data.companions import NAMES, beside
 from quantcli.data.listing import files_under
 from quantcli.data.open import DataSource
+from quantcli.evaluate.gates import judge_drift
 from quantcli.graph.save import data_files_of
-from quantcli.quantize.samples import open_samples, with_holdout
+from quantcli.quantize.samples import open_samples
 from quantcli.reports.formats import write_report
-from quantcli.reports.views import summary
+from quantcli.reports.views.verdict import last_line
 from quantcli.runtime.session import load
 from quantcli.runtime.states import name_states
 from quantcli.system.files import file_hash
@@ -91,11 +94,14 @@ def _external_data(model: Path) -> dict[str, str]:
 
 
 def _call(job: Job, step: Step, model: Path, output: Path, threads: int) -> Report:
-    options: dict[str, Any] = {"config": step.config, "threads": step.config.threads or threads}
+    options: dict[str, Any] = {
+        "config": _config_of(job, step),
+        "threads": step.config.threads or threads,
+    }
     measured_on: DataSource | None = job.eval_data or job.data
     fits = [each for each in job.steps if each.command == "calibrate"]
     if fits and job.data and not job.eval_data and step.command != "calibrate":
-        config = with_holdout(fits[0].config, False)
+        config = fits[0].config
         source = load(graph_in(job.model, config.graphs))
         name_states(source.model, config.data.states)
         measured_on = open_samples(source, config, job.data, None).evaluation
@@ -109,6 +115,15 @@ def _call(job: Job, step: Step, model: Path, output: Path, threads: int) -> Repo
         ).report
     command = quantcli.fuse if step.command == "fuse" else quantcli.quant_embedding
     return command(model, output, data=measured_on, **options).report
+
+
+def _config_of(job: Job, step: Step) -> Config:
+    """A step with no gate on drift takes the job's, which may accept more than the floor does."""
+    if judge_drift(step.config.gates, None) or step.config.tune.enabled:
+        return step.config
+    whole = job.steps[-1].config.gates
+    on_drift = {key: getattr(whole, key) for key in whole.model_fields_set & DRIFT_GATES}
+    return step.config.model_copy(update={"gates": step.config.gates.model_copy(update=on_drift)})
 
 
 def _renamed(report: Report, shown_as: dict[str, str]) -> Report:
@@ -129,13 +144,13 @@ def _outcome(job: Job, by_stem: dict[str, Report], written: bool) -> Outcome:
     last = reports[-1]
     ratios = [
         output.worst_sqnr_db
-        for output in (last.drift.outputs if last.drift else ())
+        for output in (last.drift.outputs if last.drift and not last.drift.is_made_up else ())
         if not output.state
     ]
     return Outcome(
         name=job.name,
         status="failed" if failed else "passed",
-        message=summary.verdict(failed).text if failed else "",
+        message=last_line(failed).text if failed else "",
         written=written,
         sqnr_db=min((ratio for ratio in ratios if ratio is not None), default=None),
         task=last.task.name if last.task else None,

@@ -130,7 +130,7 @@ def _unwinding_on(received: list[int]) -> Iterator[None]:
     commands=[*commands.ALL, batch.command, config.command],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
     epilog=options.example("quantcli calibrate model.onnx --data samples/ -o model.int8.onnx")
-    + "\n\nExit codes: 0 done; 1 a gate failed; 2 bad usage, config, model or data; "
+    + "\n\nExit codes: 0 done; 1 a gate or the floor failed; 2 bad usage, config, model or data; "
     "3 a fault of quantcli or the machine.",
 )
 @click.version_option(__version__, prog_name="quantcli", message="%(prog)s %(version)s")

@@ -1,9 +1,10 @@
 """The `data` section."""
 
+import re
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import BeforeValidator, Field, model_validator
 
 from quantcli.config.base import Section
 
@@ -12,6 +13,17 @@ Size = Annotated[
 ]
 PerChannel = Annotated[tuple[float, ...], Field(min_length=1, max_length=4)]
 Positive = Annotated[float, Field(gt=0)]
+
+
+def _from_fraction(given: Any) -> Any:
+    if isinstance(given, str) and (found := re.fullmatch(_FRACTION, given)):
+        return float(found[1]) / float(found[2])
+    return given
+
+
+_FRACTION = r"^(\d+) ?/ ?([1-9]\d*(?:\.\d+)?)$"
+_Written = Positive | Annotated[str, Field(pattern=_FRACTION)]
+Scale = Annotated[Positive, BeforeValidator(_from_fraction, json_schema_input_type=_Written)]
 
 
 class Image(Section):
@@ -28,8 +40,8 @@ class Image(Section):
     """A centre crop: one side of a square, or [height, width]."""
     interpolation: Literal["nearest", "bilinear", "bicubic"] = "bilinear"
     """The filter that resizes."""
-    scale: Positive | None = None
-    """The factor on pixels of 0 to 255. By default 1/255, or 1 for an integer input."""
+    scale: Scale | None = None
+    """The factor on pixels of 0 to 255, such as 1 or 1/255. A preset implies 1/255."""
     mean: PerChannel | None = None
     """One number, or one for each channel in the model's order."""
     std: Annotated[tuple[Positive, ...], Field(min_length=1, max_length=4)] | None = None

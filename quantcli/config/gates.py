@@ -78,3 +78,10 @@ class Gates(OutputGates):
     baseline: Path | None = None
     """An earlier JSON report. Falling behind it by more than the tolerance fails."""
     tolerance: Tolerance = Tolerance()
+
+
+# The keys of `Gates` that limit how far outputs may change.
+DRIFT_GATES = frozenset(
+    {*OutputGates.model_fields, "min_agreement", "max_kl", "max_perplexity_ratio"}
+    | {"outputs", "metrics"}
+)

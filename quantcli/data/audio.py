@@ -41,7 +41,7 @@ def read_sounds(root: Path, files: Sequence[Path], reading: Reading) -> list[Pie
             "`data.audio.frame` to the samples in one run, and `data.audio.hop` if frames overlap."
         )
     length = recipe.frame or _LONGEST_SECONDS * recipe.rate
-    clips, starts = _frames(root, files, reading, recipe, bool(states))
+    clips, starts, seconds = _frames(root, files, reading, recipe, bool(states))
     decoded = lru_cache(1)(lambda clip: sound.decode(files[clip], recipe.rate))
 
     def frame(row: int) -> dict[str, Array]:
@@ -65,7 +65,7 @@ def read_sounds(root: Path, files: Sequence[Path], reading: Reading) -> list[Pie
     piece = sample_list(
         str(root), names, shapes, read, None if labels is None else labels[clips], ragged=True
     )
-    piece = replace(piece, clips=clips, remedy="Check `data.audio` in the config.")
+    piece = replace(piece, clips=clips, seconds=seconds, remedy="Check `data.audio` in the config.")
     return [with_states(piece, states, reading) if states else piece]
 
 
@@ -119,18 +119,20 @@ def _recipe(spec: InputSpec, reading: Reading) -> _Recipe:
 
 def _frames(
     root: Path, files: Sequence[Path], reading: Reading, recipe: _Recipe, streams: bool
-) -> tuple[Array, Array]:
-    """Each frame's file and start. A short end is dropped, unless it is all that there is."""
+) -> tuple[Array, Array, Array]:
+    """Each frame's file, start and new seconds. A short end is dropped, unless it is all."""
     length = recipe.frame or _LONGEST_SECONDS * recipe.rate
     hop, kept = reading.settings.audio.hop or length, length if streams else length // 2
-    counts = np.array([max(sound.length_of(x, recipe.rate) - kept, 0) // hop + 1 for x in files])
+    lengths = np.array([sound.length_of(file, recipe.rate) for file in files])
+    counts = np.maximum(lengths - kept, 0) // hop + 1
     if reading.max_samples:  # whole clips, so that a stream's frames follow each other
         order = np.random.default_rng(reading.seed).permutation(len(files))
         counts[order] = np.diff(np.minimum(counts[order].cumsum(), reading.max_samples), prepend=0)
     if counts.sum() > MAX_FRAMES:
         raise DataError(f"{root} gives over {MAX_FRAMES:,} frames. Set `max_samples`.")
     clips = np.repeat(np.arange(len(files)), counts)
-    return clips, hop * np.concatenate([np.arange(count) for count in counts])
+    starts = hop * np.concatenate([np.arange(count) for count in counts])
+    return clips, starts, np.minimum(lengths[clips] - starts, min(hop, length)) / recipe.rate
 
 
 def _shaped(values: Array, spec: InputSpec) -> Array:

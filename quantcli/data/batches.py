@@ -89,22 +89,19 @@ def _read(group: Group) -> Batch:
     sources = [
         x.fitted.source(row[None]) for x in group for row in x.rows if x.fitted.row_size == 1
     ]
+    size, remedy = samples_in(group), first.piece.remedy
+    lengths = [x.fitted.piece.seconds[x.rows] for x in group if x.fitted.piece.seconds is not None]
+    seconds = float(np.concatenate(lengths).sum()) / size if lengths else None
     if len(group) == 1:
-        return Batch(read[0][0], samples_in(group), source, read[0][1], sources, first.piece.remedy)
+        return Batch(read[0][0], size, source, read[0][1], sources, remedy, seconds)
     feeds = {
         name: array if name in first.shared else np.concatenate([each[name] for each, _ in read])
         for name, array in read[0][0].items()
     }
     labels = [labels for _, labels in read if labels is not None]
     source += f" to {group[-1].fitted.source(group[-1].rows)}"
-    return Batch(
-        feeds,
-        samples_in(group),
-        source,
-        np.concatenate(labels) if labels else None,
-        sources,
-        first.piece.remedy,
-    )
+    joined = np.concatenate(labels) if labels else None
+    return Batch(feeds, size, source, joined, sources, remedy, seconds)
 
 
 def plan_batches(

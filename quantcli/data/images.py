@@ -39,14 +39,13 @@ def read_images(root: Path, files: Sequence[Path], reading: Reading) -> list[Pie
     free = spec.shape is None or sum(not isinstance(dim, int) for dim in spec.shape[-3:]) > 1
     settings = image_settings(reading, free)
     recipe = _recipe(settings, spec)
-    if not settings.model_fields_set & {"preset", "scale", "mean", "std"}:
-        reading.notes.append(
-            f"Pixels were fed as 0 to {255 * recipe.scale:g}, with no mean or std. If the model "
-            "was trained otherwise, set `data.image` in the config (`imagenet` and `yolo` are "
-            "presets)."
+    if spec.dtype.kind not in "iu" and not _states_scale(settings):
+        raise DataError(
+            f"Nothing says how the model takes the pixels of {root}, and a wrong guess would ruin "
+            "it. Set `data.image` in a config: a preset (`imagenet` or `yolo`), or `scale: 1` for "
+            "0 to 255, or `scale: 1/255` for 0 to 1, with any `mean` and `std`."
         )
-
-    if not reading.settings.image.scale and all(
+    if recipe.scale in (1, 1 / 255) and all(
         picture.mode == "F" and np.asarray(picture).max() < _DARK
         for picture in (_decode(x, "L") for x in files[:8])
     ):
@@ -68,6 +67,13 @@ def read_images(root: Path, files: Sequence[Path], reading: Reading) -> list[Pie
     labels = labels_of_files(root, files, reading)
     piece = sample_list(str(root), list(map(str, files)), shapes, read, labels, recipe.ragged)
     return [replace(piece, remedy=_SET_A_SIZE) if recipe.ragged else piece]
+
+
+def _states_scale(settings: config.Image) -> bool:
+    """A mean or std up to 1 is for pixels from 0 to 1. A larger one may be for either range."""
+    statistics = [*(settings.mean or ()), *(settings.std or ())]
+    is_implied = bool(settings.preset or statistics) and all(value <= 1 for value in statistics)
+    return settings.scale is not None or is_implied
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,8 @@
 """Which samples are copies of each other, or frames of one clip.
 
-Such samples prove no more than one of them does, so they count once and stay on one side of every
-split. Each sample is reduced to a short sketch, in which distances are about those of the inputs.
+Such samples prove little more than one of them does, so they count as a group and stay on one side
+of every split. Each sample is reduced to a short sketch, in which distances are about those
+of the inputs.
 """
 
 import zlib
@@ -10,6 +11,7 @@ from functools import lru_cache
 
 import numpy as np
 
+from quantcli.data.stretches import independent_in, stretches_in
 from quantcli.numerics.arrays import Array
 from quantcli.runtime.samples import Batch
 
@@ -26,10 +28,17 @@ _STEADY = 0.02
 
 
 class Sketches:
-    """Takes in batches, and tells each sample's group. Any `states` alone show the clips."""
+    """Takes in batches, and tells each sample's group.
 
-    def __init__(self, batches: Iterable[Batch] = (), states: Sequence[str] = ()) -> None:
-        self._states, self._hashes, self.blank = states, list[int](), 0
+    `clips` has each batch's recording, if known. Otherwise any `states` alone show the clips.
+    """
+
+    def __init__(
+        self, batches: Iterable[Batch] = (), states: Sequence[str] = (), clips: Array | None = None
+    ) -> None:
+        self._states, self._clips, self._hashes, self.blank = states, clips, list[int](), 0
+        self._stretches: list[float] = []
+        self._copies: Array | None = None
         self._kinds: list[int] = []
         self._sketches: list[Array] = []
         self._memories: list[Array] = []
@@ -44,6 +53,8 @@ class Sketches:
         count = batch.size if rows else 1
         rows = {k: x.reshape(count, -1) for k, x in (rows or dict(feeds)).items() if x.size}
         self.counts.append(count)
+        self._copies = None
+        self._stretches += stretches_in(batch, count).tolist()
         shapes = zlib.crc32(repr([(name, x.shape[1]) for name, x in rows.items()]).encode())
         numbers = {name: _numbers(x) for name, x in rows.items()}
         for index in range(count):
@@ -66,6 +77,11 @@ class Sketches:
 
     def copies(self) -> Array:
         """For each sample, the first that it is a copy of, or itself."""
+        if self._copies is None:
+            self._copies = self._find_copies()
+        return self._copies
+
+    def _find_copies(self) -> Array:
         _, first, which = np.unique(self._hashes, return_index=True, return_inverse=True)
         leader, kinds = first[which], np.array(self._kinds)
         sketches = np.concatenate(self._sketches)
@@ -76,6 +92,10 @@ class Sketches:
 
     def groups(self) -> Array:
         """The same, with the frames of each clip joined too."""
+        if self._clips is not None:
+            clips = np.repeat(self._clips, self.counts)
+            _, first, which = np.unique(clips, return_index=True, return_inverse=True)
+            return np.asarray(first[which])
         leader = self.copies()
         kept = np.flatnonzero(leader[: len(self._kinds)] == np.arange(len(self._kinds)))
         if len(kept) < 8 or set(self._kinds) != {self._kinds[0]} or self._kinds[0] == -1:
@@ -89,8 +109,20 @@ class Sketches:
             return np.asarray(clip[leader])
         return leader
 
-    def independent(self) -> int:
-        return len(np.unique(self.groups()))
+    def stretches(self) -> Array:
+        """What each sample adds to its group's length. A copy adds nothing."""
+        return np.where(self.copies() == np.arange(len(self)), self._stretches, 0)
+
+    def independent(self, by_length: bool = True) -> int:
+        """Without `by_length`, for a model with one answer to a sample, none counts for several."""
+        stretches = self.stretches()
+        new = stretches > 0
+        counted = stretches if by_length else np.minimum(stretches, 1)
+        return independent_in(self.groups()[new], counted[new])
+
+    def is_single(self) -> bool:
+        """Whether all are copies of one short sample."""
+        return len(np.unique(self.copies())) == 1 and self.independent() == 1
 
     def seen_in(self, other: "Sketches") -> float:
         """The share of these samples that are copies of some of the `other`'s."""

@@ -65,6 +65,8 @@ class Piece:
     """Whether rows differ in shape, so that by default they are run one at a time."""
     clips: Array | None = None
     """For each row, the recording that it is cut from."""
+    seconds: Array | None = None
+    """For each row, how much of that recording it adds to the rows before it."""
     remedy: str = REMEDY
     """What to do if the model fails on it."""
 

@@ -6,16 +6,18 @@ import numpy as np
 
 from quantcli.data.batches import Batches, Part, samples_in
 from quantcli.data.likeness import Sketches
+from quantcli.data.stretches import with_longest_cut
 from quantcli.numerics.arrays import Array
 from quantcli.numerics.sets import connected
 
 
 def without_copies(batches: Batches, sketches: Sketches) -> Batches:
     """Each sample once, as far as batches can be taken apart, and marked with its group."""
-    copies, groups = sketches.copies(), sketches.groups()
+    copies, groups = sketches.copies(), with_longest_cut(sketches.groups(), sketches.stretches())
     new = copies == np.arange(len(copies))
     if (clips := batches.clips) is not None:  # a repeated frame is still part of its clip
-        return _taken(replace(batches, kin=clips), np.flatnonzero(np.isin(clips, clips[new])))
+        return _taken(replace(batches, kin=groups), np.flatnonzero(np.isin(clips, clips[new])))
+    groups = groups[copies]
     if batches.divisible and len(copies) == batches.samples:
         return _taken(replace(batches, kin=groups), np.flatnonzero(new))
     batch_of = np.repeat(np.arange(len(batches)), sketches.counts)
@@ -30,7 +32,7 @@ def split(batches: Batches, share: float, seed: int) -> tuple[Batches, Batches]:
     """`(rest, taken)`, with about `share` of the samples taken and at least one left.
 
     A set that came in one piece is split by sample, any other by batch; so nothing is taken from a
-    lone batch that the model cannot run in parts, or from a lone clip.
+    lone batch that the model cannot run in parts, or from a lone short clip.
     """
     count = batches.samples if batches.divisible else len(batches)
     kin = np.arange(count) if batches.kin is None else batches.kin

@@ -3,28 +3,36 @@
 from collections.abc import Iterator, Sequence
 
 from quantcli.config.schema import Config
+from quantcli.evaluate.floor import OF_TASK_DB
 from quantcli.evaluate.gates import outputs_for
 from quantcli.evaluate.latency import is_slower
-from quantcli.evaluate.record import (
-    GenerationRecord,
-    LatencyRecord,
-    Measurements,
-    OutputDrift,
-    TaskRecord,
-    Verdict,
-)
-from quantcli.evaluate.trust import doubts
+from quantcli.evaluate.record import FLOOR, LatencyRecord, Measurements, TaskRecord, Verdict
+from quantcli.evaluate.trust import FEWEST_SAMPLES, doubts
 from quantcli.registry import TASKS, load
 
-DAMAGED_BELOW_DB = 10.0
 _CLASSES_DAMAGED_BELOW = 0.8
 _LISTED = 3
-# How far under a task's limit the whole interval lies for a model that is ruined.
-_RUINED = 0.15
-# Without a task to go by, an SQNR under this is worth a word.
-FAIR_FROM_DB = 20.0
-# The limits for a caution, and for a ruined model.
-_COSINE, _KL = (0.95, 0.8), (0.15, 0.5)
+# How each of the floor's measures of drift is told.
+_SHORTFALLS = {
+    "sqnr_db": "{output} is at {value:.1f} dB, under {limit:g} dB",
+    "logit_sqnr_db": "the logits of {output} are at {value:.1f} dB, under {limit:g} dB",
+    "table_sqnr_db": "the table {output!r} keeps only {value:.1f} dB",
+    "top1_agreement": "{output} keeps only {value:.0%} of its values",
+    "agreement_at_best": "its agreement with the original is {value:.1%} at best",
+    "worst_cosine": "a vector has a cosine of only {value:.3f} to its original",
+    "kl": "its KL divergence from the original is {value:.3g}",
+    "kl_cached": "through its own cache, its KL divergence is {value:.3g}",
+}
+_TO_ACCEPT = "If this loss is acceptable, say so with a gate such as --min-sqnr."
+_WITH_DATA = "That is on made-up inputs. Give --data, to fit and judge the model on real ones."
+_TO_MEASURE = (
+    "Give data on which the original has finite, varied outputs. If an output's size changed, "
+    "`exclude` the layers that decide it, or judge it with a metric of your own."
+)
+_WHEN_LARGER = (
+    "The result is larger than the original, since its scales and extra nodes take more room than "
+    "its weights save. Keep the original, or try `granularity: tensor`."
+)
 _WHAT_TO_TRY = {
     "quant-embedding": "Try --bits 8, `codec: auto`, no threshold, or `exclude` for that table.",
     "fuse": "Run again with fewer rules to find the one at fault.",
@@ -40,59 +48,49 @@ _WHEN_SLOWER = {
 }
 
 
-def damage(measured: Measurements, command: str, config: Config) -> list[str]:
-    """A warning for a result that is too far gone to use."""
-    outputs = measured.drift.outputs if measured.drift else ()
-    found = [f"{o.name}: {o.problem}" for o in outputs if o.broken]
-    found += _lost(measured.task, surely=True)
-    found = found or _lost_in_cache(measured.generation)
-    for output in outputs_for("sqnr_db", outputs):
-        worst = output.worst_sqnr_db
-        if worst is not None and worst < DAMAGED_BELOW_DB and not _are_ids(output):
-            where = next((part.where for part in output.parts if part.sqnr_db == worst), "")
-            found.append(
-                f"{output.name}{where} is at {worst:.1f} dB, under {DAMAGED_BELOW_DB:g} dB"
-            )
-    if not found:
-        return []
-    return [f"The model is probably unusable: {_listed(found)}. {_remedy(command, config)}"]
+def alerts(
+    verdicts: Sequence[Verdict], is_made_up: bool, command: str, config: Config
+) -> Iterator[str]:
+    """Why the result is under the floor, and what to try."""
+    failed = [each for each in verdicts if not each.passed]
+    floor = [each for each in failed if each.gate == FLOOR]
+    lost = [f"{each.output}: {each.note}" for each in failed if each.gate == "finite_outputs"]
+    lost += [
+        _SHORTFALLS[each.measure].format(**dict(each)) + (f" ({each.note})" if each.note else "")
+        for each in floor
+        if each.measure in _SHORTFALLS and each.value is not None
+    ]
+    if lost:
+        remedy = f"{_remedy(command, config)} {_TO_ACCEPT}"
+        if is_made_up and command == "calibrate":
+            remedy = _WITH_DATA
+        elif is_made_up:
+            remedy = f"{_WHAT_TO_TRY[command]} Give --data to judge it on real inputs."
+        yield f"The model is probably unusable: {_listed(lost)}. {remedy}"
+    unchecked = [
+        f"{each.output or 'it'} {each.note}"
+        for each in floor
+        if each.value is None and each.measure != "same_outputs"
+    ]
+    if unchecked:
+        remedy = "Give --data." if is_made_up else _TO_MEASURE
+        yield f"The result is NOT CHECKED: {_listed(unchecked)}. {remedy}"
+    if any(each.measure == "size_ratio" for each in floor):
+        yield _WHEN_LARGER
 
 
-def _lost_in_cache(record: GenerationRecord | None) -> list[str]:
-    if record is None or not record.cached_tokens:
-        return []
-    if record.kl_cached is None:
-        return ["through its own cache, it gives NaN or infinity"]
-    ruined = record.kl_cached > _KL[True]
-    return [f"through its own cache, its KL divergence is {record.kl_cached:.3g}"] * ruined
-
-
-def _are_ids(output: OutputDrift) -> bool:
-    return output.kind == "integer" and output.cosine == output.top1_agreement
-
-
-def _lost(task: TaskRecord | None, surely: bool) -> list[str]:
-    """What the task has lost: `surely` more than it can bear, or else probably too much."""
+def _probable_loss(task: TaskRecord | None) -> str | None:
+    """An agreement under the task's limit, which more samples may put under the floor."""
     if task is None or task.agreement is None or task.interval is None:
-        return []
-    doubtful = load(TASKS[task.name]).doubtful_below
-    # Where boxes only get lost, the F1 falls half as fast as they do.
-    agreement = min(
-        task.agreement, task.kept / (task.kept + task.lost or 1) if task.kept and task.lost else 1
-    )
+        return None
+    least = load(TASKS[task.name]).least_agreement
+    agreement = task.strict_agreement
     at_best = agreement + task.interval[1] - task.agreement
-    probably = agreement < doubtful and at_best < (1 + doubtful) / 2  # and not just bad luck
-    if at_best < doubtful - _RUINED if surely else probably:
-        if task.kept is not None and task.lost:
-            return [
-                f"it loses {task.lost} of {task.kept + task.lost} boxes, and {task.new} are new"
-            ]
-        return [f"its agreement with the original is {task.agreement:.1%} ({task.measure})"]
-    if task.worst_cosine is not None and task.worst_cosine < _COSINE[surely]:
-        return [f"a vector has a cosine of only {task.worst_cosine:.3f} to its original"]
-    if task.kl is not None and task.kl > _KL[surely]:
-        return [f"its KL divergence from the original is {task.kl:.3g}"]
-    return []
+    if agreement >= least or not least <= at_best < (1 + least) / 2:
+        return None
+    if task.kept is not None and task.lost:
+        return f"it loses {task.lost} of {task.kept + task.lost} boxes, and {task.new} are new"
+    return f"its agreement with the original is {task.agreement:.1%} ({task.measure})"
 
 
 def _remedy(command: str, config: Config) -> str:
@@ -125,25 +123,29 @@ def cautions(
 ) -> Iterator[str]:
     """Reasons to trust the figures less than they look, and losses that no gate has accepted."""
     drift, task = measured.drift, measured.task
-    assert drift is not None
+    if drift is None or drift.is_made_up:
+        return
     if task and task.kl is not None and config.bits.activations == 4 and command == "calibrate":
         yield (
             "--bits 4 quantizes the activations too, which few language models survive. "
             "For 4-bit weights alone, add --weight-only."
         )
-    if not _lost(task, surely=True) and config.gates.min_agreement is None:
-        for loss in _lost(task, surely=False):
-            yield f"The model has changed noticeably: {loss}. {_remedy(command, config)}"
-    low = [
-        f"{o.name} is at {o.worst_sqnr_db:.1f} dB"
-        for o in outputs_for("sqnr_db", drift.outputs)
-        if DAMAGED_BELOW_DB <= (o.worst_sqnr_db or 0) < FAIR_FROM_DB and o.kind == "float"
+    if config.gates.min_agreement is None and (loss := _probable_loss(task)):
+        yield f"The model has changed noticeably: {loss}. {_remedy(command, config)}"
+    on_floor = {each.output for each in verdicts if each.gate == FLOOR}
+    accepted = [
+        f"{output.name} is at {worst:.1f} dB"
+        for output in outputs_for("sqnr_db", drift.outputs)
+        if output.name not in on_floor and not output.holds_ids
+        if (worst := output.worst_sqnr_db) is not None and worst < OF_TASK_DB
     ]
-    if low and task and not task.outputs and not any(x.output for x in verdicts):
-        yield f"The model has changed noticeably: {_listed(low)}. Set --min-sqnr to accept that."
-    yield from doubts(drift, task, verdicts)
+    if accepted:
+        yield f"Your gates replace the floor, which the model is far under: {_listed(accepted)}."
+    yield from doubts(measured)
     unmeasured = [
-        f"{o.name}: {o.problem}" for o in drift.outputs if o.problem and not (o.broken or o.state)
+        f"{o.name}: {o.problem}"
+        for o in drift.outputs
+        if o.problem and not (o.broken or o.state or o.name in on_floor)
     ]
     if unmeasured:
         yield f"Drift could not be measured on {_listed(unmeasured)}."
@@ -151,6 +153,7 @@ def cautions(
         f"{output.name} ({1 - output.top1_agreement:.0%})"
         for output in drift.outputs
         if output.classifier
+        and not (output.holds_ids and output.name in on_floor)
         and output.name not in (task.outputs if task else ())
         and not output.unordered
         and output.top1_agreement is not None
@@ -158,11 +161,23 @@ def cautions(
     ]
     if changed:
         yield f"Many predictions changed in {_listed(changed)}."
-    if undecided := [found.title for found in verdicts if found.undecided]:
+    undecided = [found.title for found in verdicts if found.undecided]
+    if undecided and drift.independent >= FEWEST_SAMPLES:
         yield (
             f"Too few samples ({drift.independent}) to decide {_listed(undecided)}: other samples "
             "could give the other verdict. Measure on more data."
         )
+
+
+def more_evidence(reason: str, measured: Measurements) -> str:
+    """The warning for data that is too thin to judge on."""
+    remedy = f"Give at least {FEWEST_SAMPLES} varied samples that suit the model."
+    if measured.drift and measured.drift.data in ("held_out", "calibration"):
+        remedy = (
+            f"Give at least {3 * FEWEST_SAMPLES} varied samples in --data, of which some are held "
+            f"out, or {FEWEST_SAMPLES} in --eval-data."
+        )
+    return f"The evidence is too thin: {reason}. {remedy}"
 
 
 def _listed(items: Sequence[str]) -> str:

@@ -45,10 +45,21 @@ class Baseline(Measurements):
 
     schema_version: int
     command: str
+    passed: bool = False
+    alerts: tuple[str, ...] = ()
     config: dict[str, Any]
     versions: dict[str, str]
     reference: _File | None = None
     embedding: _Tables | None = None
+
+    @property
+    def real_drift(self) -> DriftRecord | None:
+        """Made-up inputs give no figure to hold a later run to."""
+        return None if self.drift is None or self.drift.is_made_up else self.drift
+
+    @property
+    def was_accepted(self) -> bool:
+        return self.passed and not self.alerts
 
 
 def read_baseline(path: Path) -> Baseline:
@@ -71,15 +82,24 @@ def read_baseline(path: Path) -> Baseline:
     return baseline
 
 
-def regressions(baseline: Baseline, now: Baseline, gates: Gates) -> tuple[Verdict, ...]:
+def drift_regressions(baseline: Baseline, now: Baseline, gates: Gates) -> list[Verdict]:
+    """The verdicts on what was measured on samples."""
+    if baseline.real_drift is None:
+        return []
     allowed = gates.tolerance
-    found = list(_drift_verdicts(baseline.drift, now.drift, gates)) if baseline.drift else []
+    found = list(_drift_verdicts(baseline.real_drift, now.real_drift, gates))
     if baseline.task and baseline.task.agreement is not None:
         agreement = now.task.agreement if now.task and now.task.name == baseline.task.name else None
         own = "agreement" in allowed.model_fields_set
         slack = allowed.agreement if own else max(allowed.agreement, allowed.top1_agreement)
         found.append(_held("agreement", baseline.task.agreement, agreement, slack))
-    if baseline.embedding and not baseline.drift:  # then the tables' own error is all there is
+    return found
+
+
+def model_regressions(baseline: Baseline, now: Baseline, gates: Gates) -> list[Verdict]:
+    """The verdicts on tables, size and kernels, which need no samples."""
+    allowed, found = gates.tolerance, list[Verdict]()
+    if baseline.embedding and not baseline.real_drift:  # then the tables' error is all there is
         tables = {t.name: t.sqnr_db for t in now.embedding.tables} if now.embedding else {}
         found += [
             _held("sqnr_db", table.sqnr_db, tables.get(table.name), allowed.sqnr_db, table.name)
@@ -92,7 +112,7 @@ def regressions(baseline: Baseline, now: Baseline, gates: Gates) -> tuple[Verdic
         share = now.kernels.integer_share if now.kernels else None
         before = baseline.kernels.integer_share
         found.append(_held("integer_share", before, share, allowed.integer_share))
-    return tuple(found)
+    return found
 
 
 def _held(
@@ -169,11 +189,11 @@ def _described(report: Baseline) -> dict[str, str]:
     if original := report.reference:
         facts["model size"] = f"{original.bytes:,} bytes"
         facts |= {"model hash": original.digest} if original.digest else {}
-    if report.drift and report.drift.digest:
-        facts["data hash"] = report.drift.digest
+    if report.real_drift and report.real_drift.digest:
+        facts["data hash"] = report.real_drift.digest
     facts |= _flattened({key: value for key, value in report.config.items() if key != "gates"})
-    if report.drift:
-        facts["drift data"] = f"{report.drift.samples} samples, {report.drift.data}"
+    if drift := report.real_drift:
+        facts["drift data"] = f"{drift.samples} samples, {drift.data}"
     facts |= {f"{name} version": version for name, version in report.versions.items()}
     layers = report.kernels.layers if report.kernels else ()
     return facts | {f"layer {layer.name}": layer.kernel for layer in layers}

@@ -5,9 +5,13 @@ import re
 import numpy as np
 
 from quantcli.numerics.arrays import Array
+from quantcli.numerics.masks import without_masks
 
 _SCORES = re.compile("logit|prob|score|class|softmax", re.IGNORECASE)
 _FEATURES = re.compile("embed|hidden|feat|pool|box|present|past|state", re.IGNORECASE)
+# Probabilities beyond these differ in nothing that a user would see.
+_SURE, _LEAST_PROBABILITY = 1e-3, 1e-6
+_MANY_CLASSES = 8
 
 
 def _class_axis(scores: Array, size: int = 1) -> int | None:
@@ -46,7 +50,7 @@ def looks_like_classifier(name: str, output: Array, size: int) -> bool:
         return False
     if _SCORES.search(name):
         return True
-    if output.min() >= 0 and np.allclose(output.sum(axis), 1, atol=0.01):
+    if _are_probabilities(output, axis):
         return True
     return output.ndim <= 2 and not _FEATURES.search(name)
 
@@ -66,3 +70,32 @@ def truth_for(labels: Array | None, output: Array, predicted: Array) -> Array | 
     if labels.size != predicted.size or (labels.dtype.kind == "U") != (output.dtype.kind == "U"):
         return None
     return labels.reshape(predicted.shape)
+
+
+def is_known(labels: Array) -> Array:
+    """A negative label marks a position to ignore."""
+    return np.ones(labels.shape, bool) if labels.dtype.kind == "U" else labels >= 0
+
+
+def as_logits(pair: tuple[Array, Array], size: int, is_sigmoid: bool) -> list[Array] | None:
+    """Two models' scores as logits, without the offset that a softmax would not see.
+
+    None if the first model's are no scores of classes.
+    """
+    if is_sigmoid:
+        bounded = (np.clip(x, _SURE, 1 - _SURE, dtype=np.float32) for x in pair)
+        return [np.log(p / (1 - p)) for p in bounded]
+    axis = _class_axis(pair[0], size)
+    if axis is None:
+        return None
+    if _are_probabilities(pair[0], axis):
+        logits = [np.log(np.maximum(x, _LEAST_PROBABILITY, dtype=np.float32)) for x in pair]
+    elif pair[0].shape[axis] >= _MANY_CLASSES:
+        logits = list(without_masks(*(x.astype(np.float32) for x in pair)))
+    else:  # a few numbers may as well be a prediction, whose offset counts
+        return None
+    return [x - x.mean(axis, keepdims=True) for x in logits]
+
+
+def _are_probabilities(output: Array, axis: int) -> bool:
+    return bool(output.min() >= 0 and np.allclose(output.sum(axis), 1, atol=0.01))

@@ -7,18 +7,16 @@ from typing import Any
 
 import numpy as np
 
-from quantcli.data.batches import Batches
 from quantcli.data.fingerprint import fingerprint_batches
 from quantcli.data.likeness import Sketches
 from quantcli.evaluate.bootstrap import Sums
 from quantcli.evaluate.metric import Metric
-from quantcli.evaluate.outputs import Outputs, members_of, run_beside
+from quantcli.evaluate.outputs import Outputs, Results, members_of, run_beside
 from quantcli.evaluate.record import DriftRecord, Measurements, MetricRecord
 from quantcli.evaluate.rows import matched_rows
 from quantcli.evaluate.tally import Tally
 from quantcli.evaluate.tasks.meter import Meter
 from quantcli.evaluate.tasks.task import Task
-from quantcli.numerics.arrays import Array
 from quantcli.runtime.samples import Batch, Origin
 from quantcli.runtime.session import Session
 from quantcli.system.progress import track
@@ -37,8 +35,7 @@ def compare(
 ) -> Measurements:
     """Measure `candidate` against the reference's outputs for the same `batches`."""
     pairs = run_beside(reference, candidate, track(batches, "Measuring drift"), states or {})
-    clips = batches.clips if isinstance(batches, Batches) else None
-    return tally(pairs, task_of, clips=clips, **options)
+    return tally(pairs, task_of, **options)
 
 
 def tally(
@@ -49,7 +46,6 @@ def tally(
     metrics: Sequence[Metric] = (),
     seed: int = 0,
     sketches: Sketches | None = None,
-    clips: Array | None = None,
 ) -> Measurements:
     """Add up the reference's and the candidate's outputs for each batch.
 
@@ -58,11 +54,12 @@ def tally(
     tallies: dict[str, Tally] = {}
     scores, samples, digest = [Sums(2) for _ in metrics], 0, hashlib.sha256()
     task = meter = None
+    fed_back: set[str] = set()
     for want, got, batch in pairs:
         if not tallies:
             task = task_of(batch, want)
             tallies, meter = (
-                {name: Tally(name, task) for name in want},
+                {name: Tally(name, task, origin == "generated") for name in want},
                 Meter(task) if task else None,
             )
         samples += batch.size
@@ -74,25 +71,30 @@ def tally(
         for metric, sums in zip(metrics, scores, strict=True):
             sums.add(metric.score(want, got, batch))
         members = members_of(want)
+        fed_back |= got.fed_back if isinstance(got, Results) else set()
         want, got = matched_rows(want, got, task.unordered if task else ())
         for name, each in tallies.items():
             each.add(want[name], got.get(name), batch, members.get(name, ()))
-    independent = (
-        samples if sketches is None else max(1, sketches.independent() * samples // len(sketches))
+    independent, blank = samples, 0
+    if sketches is not None:  # which has one sample for a batch that it cannot take apart
+        counted = sketches.independent(by_length=task is not None and task.answers_throughout)
+        independent, blank = (x * samples // len(sketches) for x in (counted, sketches.blank))
+    # Intervals are drawn over whole samples, so a long one cannot narrow them.
+    distinct = min(independent, samples)
+    outputs = (
+        each.result(seed, samples / distinct).model_copy(update={"fed_back": name in fed_back})
+        for name, each in tallies.items()
     )
-    if clips is not None:
-        independent = min(independent, len(set(clips.tolist())))
     drift = DriftRecord(
         data=origin,
         samples=samples,
         independent_samples=independent,
+        blank_samples=blank,
         digest=None if sketches is None else digest.hexdigest()[:16],
-        outputs=tuple(x.result(seed, samples / independent) for x in tallies.values()),
+        outputs=tuple(outputs),
         metrics=tuple(_mean(m, sums, seed) for m, sums in zip(metrics, scores, strict=True)),
     )
-    return Measurements(
-        drift=drift, task=meter.result(seed, samples, independent) if meter else None
-    )
+    return Measurements(drift=drift, task=meter.result(seed, samples, distinct) if meter else None)
 
 
 def _mean(metric: Metric, sums: Sums, seed: int) -> MetricRecord:

@@ -20,6 +20,8 @@ from quantcli.system.progress import step
 
 _PROMPT_TOKENS, _SHOWN_TOKENS = 16, 24
 _FEWEST_PREFILLS = 5
+# In a made-up prompt, and after it.
+_RANDOM_TOKENS = (8, 4)
 
 
 class Duet:
@@ -116,6 +118,20 @@ class Duet:
         for _ in self.run(batches, len(batches)):
             pass
         return self.record(timed, note)
+
+
+def along_random_tokens(
+    original: Generator, candidate: Generator, batches: Sequence[Batch], seed: int
+) -> Iterator[tuple[Outputs, Outputs, Batch]]:
+    """Both models' logits for a random prompt, and for a few more tokens through their caches."""
+    rng = np.random.default_rng(seed)
+    for batch in batches:
+        first = original.begin(batch)
+        vocabulary = original.step([0], first)[0].shape[-1]
+        prompt, following = (rng.integers(vocabulary, size=n).tolist() for n in _RANDOM_TOKENS)
+        want = original.trace(first, prompt, following)
+        got = candidate.trace(candidate.begin(batch), prompt, following)
+        yield Results({"logits": want.logits[None]}), Results({"logits": got.logits[None]}), batch
 
 
 def _begun(generator: Generator, batch: Batch) -> tuple[State, float]:

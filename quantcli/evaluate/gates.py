@@ -1,7 +1,7 @@
 """Judging measurements against the gates. What cannot be evaluated never passes."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from quantcli.config.gates import Gates, OutputGates
@@ -23,6 +23,7 @@ _MEASURE_OF = {
     "min_top1_agreement": "top1_agreement",
     "max_accuracy_drop": "accuracy_drop",
 }
+_ON_TASK = ("min_agreement", "max_kl", "max_perplexity_ratio", "baseline agreement")
 _ON_CLASSES = ("top1_agreement", "accuracy_drop")
 _WHY_MISSING = {
     "top1_agreement": "the output has no axis of classes",
@@ -31,8 +32,8 @@ _WHY_MISSING = {
 _NO_DATA = "drift was not measured"
 
 
-def judge(gates: Gates, measured: Measurements) -> tuple[Verdict, ...]:
-    """A verdict for every gate but the baseline."""
+def judge_costs(gates: Gates, measured: Measurements) -> tuple[Verdict, ...]:
+    """The verdicts on size, kernels and time."""
     share = measured.kernels.integer_share if measured.kernels else None
     latency = measured.latency.ratio if measured.latency else None
     whole = {
@@ -40,7 +41,7 @@ def judge(gates: Gates, measured: Measurements) -> tuple[Verdict, ...]:
         "min_integer_share": (share, "no weighted layer's kernel is known"),
         "max_latency_ratio": (latency, "the models were not timed"),
     }
-    verdicts = list(judge_drift(gates, measured))
+    verdicts = []
     for gate, (value, why) in whole.items():
         if (limit := getattr(gates, gate)) is not None:
             verdicts.append(verdict(gate, limit, value, gate.startswith("min"), why))
@@ -58,6 +59,24 @@ def needs_data(gates: Gates) -> list[str]:
     """The gates that cannot be judged without running both models."""
     names = [found.gate for found in judge_drift(gates, None)]
     return list(dict.fromkeys(names + ["max_latency_ratio"] * bool(gates.max_latency_ratio)))
+
+
+def outputs_judged(verdicts: Iterable[Verdict], measured: Measurements) -> set[str]:
+    """The outputs that these verdicts on drift are about.
+
+    A metric that is given all of a model's outputs may look at any one, so it counts for none.
+    """
+    outputs = measured.drift.outputs if measured.drift else ()
+    results = [output.name for output in outputs if not output.state]
+    found: set[str] = set()
+    for each in verdicts:
+        if each.output is not None:
+            found.add(each.output)
+        elif each.gate in _ON_TASK:
+            found.update(measured.task.outputs if measured.task else ())
+        elif len(results) == 1:
+            found.update(results)
+    return found
 
 
 def verdict(

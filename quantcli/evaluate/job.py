@@ -74,7 +74,6 @@ class Draft:
     rounded: ir.Model | None = None
     verdicts: Sequence[Verdict] = ()
     warnings: Sequence[str] = ()
-    alerts: Sequence[str] = ()
     # About data other than `batches`.
     remarks: Sequence[str] = ()
     # The config that gives `model` again without a search.

@@ -18,6 +18,8 @@ _SHARE, _LEAST_SECONDS, _MOST_SECONDS, _SURE_SECONDS = 0.03, 0.02, 2.0, 1.0
 _LONG_SECONDS = 0.05
 # Under this, a ratio is mostly the cost of a call. Above the ratio, a model counts as slower.
 _TOO_SMALL_MS, _SLOWER = 1.0, 1.05
+# However small the model, it is slower if three quarters of the pairs are above this ratio.
+_CLEARLY_SLOWER = 1.1
 
 Pairs = Sequence[tuple[float, float]]
 
@@ -32,7 +34,7 @@ def measure_latency(
         return session.seconds[-1]
 
     def seems_slower() -> bool:
-        return len(pairs) < _SURE_PAIRS and is_slower(latency_of(pairs, reference))
+        return len(pairs) < _SURE_PAIRS and is_clearly_slower(latency_of(pairs, reference))
 
     if not reference.seconds:  # the first run allocates
         seconds(reference), seconds(candidate)
@@ -68,3 +70,10 @@ def is_slower(latency: LatencyRecord) -> bool:
     """Whether the candidate is surely slower, in a model that is large enough to time."""
     clear = latency.spread is not None and latency.spread[0] > 1 and not latency.note
     return clear and latency.ratio > _SLOWER and latency.before_ms >= _TOO_SMALL_MS
+
+
+def is_clearly_slower(latency: LatencyRecord) -> bool:
+    """The same, or so much slower that even the timing of a tiny model shows it."""
+    if latency.spread is None or latency.note:
+        return False
+    return is_slower(latency) or latency.spread[0] > _CLEARLY_SLOWER

@@ -2,7 +2,6 @@
 
 import tempfile
 import time
-from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
@@ -12,6 +11,7 @@ from pathlib import Path
 
 import onnx_ir as ir
 
+from quantcli.data.batches import Batches
 from quantcli.data.companions import Companions
 from quantcli.data.generation import Generation
 from quantcli.data.likeness import Sketches
@@ -27,12 +27,13 @@ from quantcli.evaluate.tasks.evidence import Evidence
 from quantcli.evaluate.tasks.task import Task
 from quantcli.evaluate.trust import unused_labels, weak_data
 from quantcli.runtime.decoding import DECODER, Generator, Graph
+from quantcli.runtime.made_up import made_up_batches
 from quantcli.runtime.samples import Batch, Origin
 from quantcli.runtime.seeding import is_random, seeded
 from quantcli.runtime.session import Runtime, Session, input_specs
 from quantcli.runtime.states import is_cache, recurrent_inputs, state_pairs
 from quantcli.system import memory
-from quantcli.system.errors import ConfigError, ModelError
+from quantcli.system.errors import ConfigError, DataError, ModelError
 from quantcli.system.progress import step, track
 from quantcli.system.scratch import working_folder
 
@@ -151,15 +152,18 @@ def measure(
     task: Task | None = None,
 ) -> tuple[Measurements, list[str]]:
     """Drift and the task's agreement on `batches`, kernels and latency; and what the data lacks."""
-    original, sketches = job.source.model, Sketches(states=recurrent_inputs(job.source.model))
+    original, clips = job.source.model, batches.clips if isinstance(batches, Batches) else None
+    sketches = Sketches(states=recurrent_inputs(original), clips=clips)
     if is_random(model):  # both then draw the same numbers
         model, path = seeded(model), None
 
-    def task_of(batch: Batch, outputs: Outputs) -> Task | None:
+    # Answers to made-up inputs show no task, but states and unordered rows still have to be known.
+    has_task = origin != "generated" or job.config.task != "auto"
+
+    def task_of(batch: Batch, outputs: Outputs) -> Task:
         nonlocal task
-        if origin == "generated" and job.config.task == "auto":
-            return None
-        task = task or recognise(Evidence(original, batch, outputs), job.config.task)
+        name = job.config.task if has_task else Task.name
+        task = task or recognise(Evidence(original, batch, outputs), name)
         return task
 
     if is_large := job.source.stored_bytes >= _LARGE_BYTES:
@@ -186,6 +190,7 @@ def measure(
             generation = reference.generation(candidate.session, few)
         measured = measured.model_copy(
             update={
+                "task": measured.task if has_task else None,
                 "latency": latency,
                 "generation": generation,
                 "kernels": candidate.finish(),
@@ -198,30 +203,28 @@ def measure(
     return measured, notes
 
 
-def try_out(
-    job: Job, model: ir.Model, path: Path, batches: Sequence[Batch], origin: Origin
-) -> tuple[Measurements, list[str]]:
-    """Load the result, and run and time one batch; with a warning if it takes none."""
-    latency, reason = None, None if batches else "no inputs could be made up"
-    reference = None
-    with suppress(ModelError):  # the original may refuse inputs that were made up for the result
-        reference = Reference(job, [batches[0]] * 2) if batches else None
+def made_up_inputs(job: Job) -> Sequence[Batch]:
+    """What to compare on without data. With none, the result fails the floor as unchecked."""
+    with suppress(DataError), step("Making up inputs"):
+        head_size = Companions(job.source).head_size
+        return made_up_batches(
+            job.source.model, job.config.seed, job.runtime, for_drift=True, head_size=head_size
+        )
+    return ()
+
+
+def try_out(job: Job, model: ir.Model, path: Path, batches: Sequence[Batch]) -> Measurements:
+    """Load the result, and run and time it on the first batch if there is one."""
+    reference = Reference(job, [batches[0]] * 2) if batches else None
+    latency = None
     with open_candidate(model, path, job.device) as candidate:
-        try:
-            for batch in [*batches[:1]] * 2:
-                candidate.session.run(batch)
-        except ModelError as error:
-            if origin != "generated":
-                raise
-            reason = str(error).rstrip(".")
-        if reference and not reason:
-            with suppress(ModelError):
-                deque(reference.outputs, maxlen=0)
-                latency = reference.latency(candidate.session, batches[0])
-        warning = f"The result loads, but has not been run ({reason}). Give --data to check it."
+        if reference:
+            for _ in reference.outputs:
+                candidate.session.run(batches[0])
+            latency = reference.latency(candidate.session, batches[0])
         return Measurements(
             kernels=candidate.finish(), latency=latency, placement=candidate.placement
-        ), [warning] if reason else []
+        )
 
 
 def look_at(job: Job) -> tuple[Measurements, list[str]]:

@@ -21,6 +21,8 @@ class Results(dict[str, Array]):
 
     def __init__(self, values: Mapping[str, Any]) -> None:
         super().__init__({name: as_array(value) for name, value in values.items()})
+        # The states whose own last value the model was fed for this batch.
+        self.fed_back: set[str] = set()
         self.members: dict[str, list[int]] = {
             name: [np.size(member) for member in value]
             for name, value in values.items()
@@ -72,6 +74,7 @@ def run_beside(
             if _is_same(batch.feeds.get(name), theirs)
         }
         got = Results(session.run(replace(batch, feeds={**batch.feeds, **own})))
+        got.fed_back = {made for made, fed in states.items() if fed in own}
         last = {
             fed: (want[made], got[made])
             for made, fed in states.items()

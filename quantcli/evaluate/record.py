@@ -8,6 +8,8 @@ from quantcli.runtime.samples import Origin
 from quantcli.system.record import Record
 
 SCHEMA_VERSION = 1
+# The name of the gate that is always set.
+FLOOR = "floor"
 
 Kernel = Literal["integer", "weight_only", "simulated", "float"]
 Interval = tuple[float, float]
@@ -32,11 +34,17 @@ class OutputDrift(Record):
     """Whether the output looks like class scores or class ids."""
     state: bool = False
     """Whether it is a cache or a recurrent state, which no general gate concerns."""
+    fed_back: bool = False
+    """Whether the candidate ran on its own value of this state, so the results show its error."""
+    constant: bool = False
+    """Whether the original gives the same for every sample."""
     unordered: bool = False
     """Whether its rows were matched first, since their order may change."""
     classes: int | None = None
     """How many classes a classifier's output tells apart."""
     sqnr_db: float | None = None
+    logit_sqnr_db: float | None = None
+    """On made-up inputs, the SQNR of its scores as logits."""
     cosine: float | None = None
     max_abs_error: float | None = None
     top1_agreement: float | None = None
@@ -51,6 +59,13 @@ class OutputDrift(Record):
     """Why the output could not be measured."""
     broken: bool = False
     """Whether the candidate gives NaN or infinity where the reference does not."""
+
+    @property
+    def holds_ids(self) -> bool:
+        """Whether its values are only equal or not, unlike the integers of sound or pixels."""
+        if self.kind == "integer":
+            return self.cosine == self.top1_agreement
+        return self.kind == "text"
 
     @property
     def worst_sqnr_db(self) -> float | None:
@@ -76,7 +91,9 @@ class DriftRecord(Record):
     """Which data this was measured on."""
     samples: int
     independent_samples: int | None = None
-    """Copies of a sample, and the frames of one clip, count once."""
+    """Copies of a sample count once. A long recording or document counts for several."""
+    blank_samples: int = 0
+    """How many have one value throughout."""
     digest: str | None = None
     """A hash of the samples."""
     outputs: tuple[OutputDrift, ...]
@@ -85,6 +102,10 @@ class DriftRecord(Record):
     @property
     def independent(self) -> int:
         return self.independent_samples or self.samples
+
+    @property
+    def is_made_up(self) -> bool:
+        return self.data == "generated"
 
 
 class ClassRecord(Record):
@@ -145,6 +166,14 @@ class TaskRecord(Record):
     words_changed: float | None = None
     """For each word of the original's own output."""
     changed: tuple[ChangedSample, ...] = ()
+
+    @property
+    def strict_agreement(self) -> float:
+        """Where boxes only get lost, the F1 falls half as fast as the share that is kept."""
+        agreement = self.agreement or 0.0
+        if self.kept and self.lost:
+            return min(agreement, self.kept / (self.kept + self.lost))
+        return agreement
 
 
 class LayerKernel(Record):
@@ -210,6 +239,8 @@ class Verdict(Record):
     gate: str
     passed: bool
     output: str | None = None
+    measure: str | None = None
+    """For the floor, what is held to the limit."""
     limit: float | None = None
     value: float | None = None
     """Null where the gate could not be evaluated, which never passes."""
@@ -224,7 +255,8 @@ class Verdict(Record):
 
     @property
     def title(self) -> str:
-        return self.gate if self.output is None else f"{self.gate} on {self.output}"
+        name = self.gate if self.measure is None else f"{self.gate} ({self.measure})"
+        return name if self.output is None else f"{name} on {self.output}"
 
 
 class Change(Record):

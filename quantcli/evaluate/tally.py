@@ -11,6 +11,7 @@ from quantcli.evaluate.error import Error, cosine, decibels
 from quantcli.evaluate.parts import Channels, channel_axes
 from quantcli.evaluate.record import OutputDrift, PartRecord
 from quantcli.evaluate.tasks.task import Task
+from quantcli.evaluate.variation import Variation
 from quantcli.numerics.arrays import Array
 from quantcli.runtime.samples import Batch
 
@@ -22,7 +23,7 @@ _OFFSET = 100.0
 class Tally:
     """Compares one output, batch by batch."""
 
-    def __init__(self, name: str, task: Task | None = None) -> None:
+    def __init__(self, name: str, task: Task | None = None, is_made_up: bool = False) -> None:
         self._name, self._judged = name, task is not None and name in task.outputs
         self._flags = (
             {"state": name in task.states, "unordered": name in task.unordered} if task else {}
@@ -40,6 +41,10 @@ class Tally:
         self._classifier = self._seen = False
         self._labels_fit = True
         self._problem: str | None = None
+        self._variation = Variation()
+        # On made-up inputs, scores are near zero or near ties, so their logits tell more.
+        self._logits = Error() if is_made_up else None
+        self._is_sigmoid = task is not None and name in task.sigmoids
 
     def add(
         self, reference: Array, candidate: Array | None, batch: Batch, members: Sequence[int] = ()
@@ -48,6 +53,7 @@ class Tally:
         if candidate is None:
             self._problem = "the candidate has no such output"
             return
+        self._variation.add(reference, batch.size)
         error, was_broken = self._error, self._error.broken
         tensors = error.add(reference, candidate, batch.size)
         if error.broken and not was_broken:
@@ -72,6 +78,7 @@ class Tally:
             if tensors and self._kind == "float":
                 self._total += float(tensors[0].sum(dtype=np.float64))
                 self._add_members(reference, candidate, members)
+                self._add_logits(reference, candidate, batch.size)
             if self._binary:
                 reference, candidate = (
                     classes.as_two(x, self._threshold or 0) for x in (reference, candidate)
@@ -88,6 +95,12 @@ class Tally:
             self._peak, float(np.abs(reference.flat[:: 1 + reference.size // 4096]).max())
         )
 
+    def _add_logits(self, reference: Array, candidate: Array, size: int) -> None:
+        if self._logits is None or not (self._classifier or self._is_sigmoid):
+            return
+        if logits := classes.as_logits((reference, candidate), size, self._is_sigmoid):
+            self._logits.add(logits[0], logits[1])
+
     def _add_classes(self, reference: Array, candidate: Array, batch: Batch) -> None:
         before = classes.predictions(reference, batch.size)
         after = classes.predictions(candidate, batch.size)
@@ -103,19 +116,20 @@ class Tally:
         if truth is None:
             self._labels_fit &= batch.labels is None
             return
-        # A negative label marks a position to ignore.
-        known = np.ones(truth.shape, bool) if truth.dtype.kind == "U" else truth >= 0
+        known = classes.is_known(truth)
         self._accuracy.add(count((before == truth) & known, (after == truth) & known, known))
 
     def result(self, seed: int, copies: float = 1) -> OutputDrift:
         """The measures, with intervals for samples that each stand for `copies`."""
         found: dict[str, Any] = {"name": self._name, "kind": self._kind, **self._flags}
+        found["constant"] = self._variation.is_constant
         found["classifier"] = self._classifier and not self._flags.get("state")
         found["classes"] = self._classes if self._classifier else None
         if self._problem:
             return OutputDrift(**found, problem=self._problem, broken=self._error.broken)
         if not self._seen:
-            return OutputDrift(name=self._name, kind="empty", problem="it is always empty")
+            found |= {"kind": "empty", "constant": True}
+            return OutputDrift(**found, problem="it is always empty")
         measures: dict[str, tuple[Sums, Callable[..., Array]]] = {}
         if self._kind != "text":
             measures["sqnr_db"] = (
@@ -124,9 +138,10 @@ class Tally:
             )
             measures["cosine"] = self._error.powers, cosine
             found["max_abs_error"] = self._error.largest
-        if (
-            self._ids
-        ):  # their sizes mean nothing, so each change is as much noise as an id is signal
+        if self._logits is not None and self._logits.size:
+            found["logit_sqnr_db"] = self._logits.sqnr_db
+        # The sizes of ids mean nothing, so each change is as much noise as an id is signal.
+        if self._ids:
             measures["sqnr_db"] = self._agreement, lambda same, count: decibels(count, count - same)
             measures["cosine"] = self._agreement, np.divide
         if self._agreement.total[1]:

@@ -1,22 +1,23 @@
 """Measuring a model that is several graphs, and telling of them in one report."""
 
 from collections import Counter
-from collections.abc import Mapping
-from contextlib import ExitStack
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
 
+import numpy as np
 import onnx_ir as ir
 
-from quantcli.data.batches import Batches
+from quantcli.data.batches import Batches, samples_in
 from quantcli.data.companions import Companions
-from quantcli.data.generation import Generation
+from quantcli.data.generation import Generation, one_by_one
 from quantcli.data.likeness import Sketches
 from quantcli.evaluate.compare import tally
-from quantcli.evaluate.decoding import Duet
+from quantcli.evaluate.decoding import Duet, along_random_tokens
 from quantcli.evaluate.job import Job
-from quantcli.evaluate.measure import open_candidate
+from quantcli.evaluate.measure import Candidate, open_candidate
 from quantcli.evaluate.outputs import Outputs
 from quantcli.evaluate.record import KernelRecord, Measurements
 from quantcli.evaluate.tasks import recognise
@@ -26,29 +27,79 @@ from quantcli.evaluate.trust import weak_data
 from quantcli.runtime.decoding import DECODER, ENCODER, Generator, Graph
 from quantcli.runtime.samples import Batch
 from quantcli.runtime.session import Session, input_specs
+from quantcli.system.errors import DataError, ModelError
 from quantcli.system.progress import step
 from quantcli.system.record import Record
 
 R = TypeVar("R", bound=Record)
 # One job for each graph, by its part in the model.
 Jobs = Mapping[str, Job]
+# Each graph of a candidate, with the file to load it from if it has one.
+Models = Mapping[str, tuple[ir.Model, Path | None]]
+
+_MADE_UP_TEXTS = 3
+_NO_SOURCE = Batch({}, 1, "made-up inputs")
 
 
 def original_of(jobs: Jobs) -> tuple[Generator, Generation]:
-    main, companions = jobs[DECODER], Companions(jobs[DECODER].source)
+    main = jobs[DECODER]
+    return _generator_of(jobs), Generation(Companions(main.source), main.config.data)
+
+
+def _generator_of(jobs: Jobs) -> Generator:
     with step("Loading the original"):
         graphs = {
             part: Graph(Session(job.source.model, job.runtime), input_specs(job.source.model))
             for part, job in jobs.items()
         }
-    return Generator(graphs, companions.head_size), Generation(companions, main.config.data)
+    return Generator(graphs, Companions(jobs[DECODER].source).head_size)
+
+
+@contextmanager
+def _open_candidates(
+    jobs: Jobs, models: Models, original: Generator
+) -> Iterator[tuple[Generator, dict[str, Candidate]]]:
+    main = jobs[DECODER]
+    with ExitStack() as stack:
+        loaded = {
+            k: stack.enter_context(open_candidate(*x, main.device)) for k, x in models.items()
+        }
+        graphs = {k: replace(original.graphs[k], session=x.session) for k, x in loaded.items()}
+        yield Generator(graphs, Companions(main.source).head_size), loaded
+
+
+def _how_it_ran(jobs: Jobs, loaded: Mapping[str, Candidate]) -> dict[str, Any]:
+    placement = sum((Counter(x.placement) for x in loaded.values()), Counter[str]())
+    kernels = joined_kernels(jobs, {k: x.finish() for k, x in loaded.items()})
+    return {"kernels": kernels, "placement": dict(placement) or None}
+
+
+def measure_made_up(
+    jobs: Jobs, models: Models, encoded: Sequence[Batch]
+) -> tuple[Measurements, list[str]]:
+    """Without data: the logits for random tokens, after the made-up inputs of any encoder."""
+    original, seed = _generator_of(jobs), jobs[DECODER].config.seed
+    sources = list(one_by_one(encoded)) if ENCODER in jobs else [_NO_SOURCE] * _MADE_UP_TEXTS
+    measured, notes = Measurements(), []
+    with _open_candidates(jobs, models, original) as (candidate, loaded):
+        if sources:
+            pairs = along_random_tokens(original, candidate, sources[:_MADE_UP_TEXTS], seed)
+            try:
+                measured = tally(pairs, lambda *_: None, origin="generated", seed=seed)
+            except (DataError, ModelError) as error:
+                notes.append(str(error))
+        return measured.model_copy(update=_how_it_ran(jobs, loaded)), notes
 
 
 def measure_together(
-    jobs: Jobs, models: Mapping[str, tuple[ir.Model, Path | None]], batches: Batches, timed: bool
+    jobs: Jobs, models: Models, batches: Batches, timed: bool
 ) -> tuple[Measurements, list[str]]:
-    """The `models`, each loaded from its path if it has one; and what the data lacks."""
-    main, sketches, (original, generation) = jobs[DECODER], Sketches(), original_of(jobs)
+    """The measurements of `models` on `batches`; and what the data lacks."""
+    main, (original, generation) = jobs[DECODER], original_of(jobs)
+    clips = batches.clips
+    if clips is not None:  # the samples are judged one by one
+        clips = np.repeat(clips, [samples_in(group) for group in batches.groups])
+    sketches = Sketches(clips=clips)
     timed = timed and not main.runtime.foreign and main.device == main.runtime
 
     def task_of(batch: Batch, outputs: Outputs) -> Task:
@@ -59,12 +110,8 @@ def measure_together(
             is_named=main.config.task != "auto",
         )
 
-    with ExitStack() as stack:
-        loaded = {
-            k: stack.enter_context(open_candidate(*x, main.device)) for k, x in models.items()
-        }
-        graphs = {k: replace(original.graphs[k], session=x.session) for k, x in loaded.items()}
-        duet = Duet(original, Generator(graphs, Companions(main.source).head_size), generation)
+    with _open_candidates(jobs, models, original) as (candidate, loaded):
+        duet = Duet(original, candidate, generation)
         measured = tally(
             duet.run(batches, batches.samples),
             task_of,
@@ -72,14 +119,11 @@ def measure_together(
             metrics=main.metrics,
             seed=main.config.seed,
             sketches=sketches,
-            clips=batches.clips,
         )
         update = {
             "generation": duet.record(timed),
             "latency": duet.latency() if timed else None,
-            "kernels": joined_kernels(jobs, {k: x.finish() for k, x in loaded.items()}),
-            "placement": dict(sum((Counter(x.placement) for x in loaded.values()), Counter[str]()))
-            or None,
+            **_how_it_ran(jobs, loaded),
         }
     flag = {"eval_data": "--eval-data", "data": "--data"}.get(batches.origin)
     return measured.model_copy(update=update), list(weak_data(sketches, flag)) if flag else []

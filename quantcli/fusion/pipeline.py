@@ -3,10 +3,11 @@
 from collections.abc import Sequence
 
 from quantcli.data.batches import Batches
+from quantcli.data.companions import Companions
 from quantcli.data.open import DataSource, open_for
-from quantcli.evaluate.gates import needs_data
+from quantcli.evaluate.gates import judge_drift, needs_data
 from quantcli.evaluate.job import Draft, Job
-from quantcli.evaluate.record import Verdict
+from quantcli.evaluate.record import FLOOR, Verdict
 from quantcli.fusion.check import Reference, verified
 from quantcli.fusion.prepare import prepare
 from quantcli.fusion.record import Check
@@ -26,16 +27,15 @@ def fuse_and_check(job: Job, data: DataSource | None) -> Draft:
     reference = Reference(job.source.model, batches, job.runtime) if batches else None
     fused, record = verified(reference, prepared, job.config.fusion)
     check = record.check or Check(status="not_run", detail=obstacle)
-    unmeasured = _why_not_measured(job, check)
+    unmeasured = _why_not_measured(job)
     return Draft(
         fused,
         batches,
         batches.origin if isinstance(batches, Batches) else "generated",
         measure_drift=not unmeasured,
         runnable=loads,
-        verdicts=_verdicts(check),
+        verdicts=[_verdict(job, check)],
         warnings=[unmeasured] if unmeasured else [],
-        alerts=_alerts(check),
         sections={"fusion": record.model_copy(update={"check": check})},
     )
 
@@ -47,7 +47,8 @@ def _inputs(job: Job, data: DataSource | None) -> tuple[Sequence[Batch], str, bo
     try:
         if data is None:
             with step("Making up inputs"):
-                batches = made_up_batches(model, config.seed, job.runtime)
+                head_size = Companions(job.source).head_size
+                batches = made_up_batches(model, config.seed, job.runtime, head_size=head_size)
         else:
             Session(model, job.runtime, optimize=False, packed=False)
     except DataError as error:
@@ -57,32 +58,26 @@ def _inputs(job: Job, data: DataSource | None) -> tuple[Sequence[Batch], str, bo
     return batches, "", True
 
 
-def _verdicts(check: Check) -> list[Verdict]:
-    if check.status != "different":
-        return []
-    culprit = "No rule is at fault, but the preparation of the model; please report this."
-    if rule := check.rule_at_fault:
-        culprit = f"The rule at fault is {rule}: run again with --disable {rule}."
-    return [Verdict(gate="same_outputs", passed=False, note=f"{check.detail}. {culprit}")]
-
-
-def _why_not_measured(job: Job, check: Check) -> str | None:
-    """Drift that is all chance, or amplified rounding, would be taken for damage."""
-    if needs_data(job.config.gates):
-        return None
-    if is_random(job.source.model):
-        return "Drift is not measured, since the model draws random numbers."
-    if check.stepwise:
-        return "Drift is not measured, since the outputs amplify rounding."
-    return None
-
-
-def _alerts(check: Check) -> list[str]:
+def _verdict(job: Job, check: Check) -> Verdict:
+    if check.status == "different":
+        culprit = "No rule is at fault, but the preparation of the model; please report this."
+        if rule := check.rule_at_fault:
+            culprit = f"The rule at fault is {rule}: run again with --disable {rule}."
+        return Verdict(gate="same_outputs", passed=False, note=f"{check.detail}. {culprit}")
+    note = ""
     if check.status == "not_run":
-        return [f"The result was NOT CHECKED against the original: {check.detail}."]
-    if check.status == "equal" and check.stepwise:
-        return [
-            f"The outputs differ by up to {check.largest_difference:.3g}, although each rewritten "
-            f"part matches the original. The model amplifies any rounding: {check.detail}."
-        ]
-    return []
+        note = f"the result was NOT CHECKED against the original: {check.detail}."
+    elif check.stepwise and not judge_drift(job.config.gates, None):
+        note = (
+            f"the outputs differ by up to {check.largest_difference:.3g}, although each rewritten "
+            f"part matches the original. The model amplifies any rounding: {check.detail}. "
+            "To accept that, give --data and a gate on the outputs."
+        )
+    return Verdict(gate=FLOOR, measure="same_outputs", passed=not note, note=note)
+
+
+def _why_not_measured(job: Job) -> str | None:
+    """Drift that is all chance would be taken for damage."""
+    if is_random(job.source.model) and not needs_data(job.config.gates):
+        return "Drift is not measured, since the model draws random numbers."
+    return None

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
-from quantcli.graph.edit import attribute, constant, is_op, operand, sole_consumer
+from quantcli.graph.edit import attribute, constant, is_constant, is_op, operand, sole_consumer
 from quantcli.numerics.arrays import UNBOUNDED, Array, Span
 
 _MOVES = ("Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Concat", "Split", "Slice")
@@ -178,3 +178,14 @@ def spectrum_reader(value: ir.Value) -> str | None:
             ) not in pending:
                 pending.append((step[0], step[1] and not is_op(node, "ReduceSum")))
     return min(found, default=None)
+
+
+def is_angle(value: ir.Value) -> bool:
+    """Whether a Sin or Cos reads `value`, as it is or scaled by a constant."""
+    for node, _ in _reads(value, None):
+        if is_op(node, "Sin", "Cos"):
+            return True
+        scales = node and is_op(node, "Mul", "Add") and any(map(is_constant, node.inputs))
+        if node and scales and is_angle(node.outputs[0]):
+            return True
+    return False

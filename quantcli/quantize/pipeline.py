@@ -1,11 +1,11 @@
 """`calibrate`, from the loaded model to one that is ready to be measured."""
 
-from collections.abc import Collection, Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Collection, Iterator
 
 from quantcli.config.matching import matches
 from quantcli.data.fingerprint import fingerprint_batches
 from quantcli.evaluate.job import VERSIONS, Draft, Job
+from quantcli.evaluate.measure import made_up_inputs
 from quantcli.evaluate.tasks.task import Task
 from quantcli.quantize.emit.halves import Halves
 from quantcli.quantize.engine import Engine
@@ -23,10 +23,7 @@ from quantcli.quantize.settings import UNQUANTIZED
 from quantcli.quantize.statistics.cache import Cache
 from quantcli.quantize.statistics.collect import Observing
 from quantcli.quantize.summary import left_in_float, summarise
-from quantcli.runtime.made_up import made_up_batches
-from quantcli.runtime.samples import Batch
 from quantcli.runtime.session import saturates
-from quantcli.system.errors import DataError
 from quantcli.system.files import settled
 
 _FEW_SAMPLES = _FEW_BATCHES = 8
@@ -34,14 +31,14 @@ _FEW_SAMPLES = _FEW_BATCHES = 8
 
 def quantize(job: Job, samples: Samples) -> Draft:
     config, cache = job.config, _cache(job, samples)
-    batches = samples.evaluation or _made_up(job)
+    batches = samples.evaluation or made_up_inputs(job)
 
     # Prepare, fuse, lower and check. Then resolve the settings, and refuse what they cannot give.
     floats = FloatModel(job, samples.fitting or batches)
     task = floats.task(job) if samples.evaluation else None
     observing = Observing(samples.fitting, job.runtime, config.seed, cache)
     engine = Engine(floats, job, observing, task)
-    refusals.check_draft(job, engine.draft, engine.tables(engine.draft), bool(samples.fitting))
+    refusals.check_draft(job, engine.draft, engine.tables(engine.draft), samples)
 
     # Search. Each trial runs the three stages below, and the evaluation samples play no part.
     validation = _validation(
@@ -92,7 +89,6 @@ def quantize(job: Job, samples: Samples) -> Draft:
         samples.evaluation.origin,
         task=task,
         rounded=rounded,
-        measure_drift=bool(samples.evaluation),
         verdicts=list(floats.verdicts()),
         warnings=[*samples.notes, *floats.warnings(), *_cautions(job, plan, record)],
         remarks=samples.fitting.remarks,
@@ -103,13 +99,6 @@ def quantize(job: Job, samples: Samples) -> Draft:
 
 def _given_up(method: MethodRecord) -> MethodRecord:
     return method.model_copy(update={"kept": False, "note": "--tune met the gates only without it"})
-
-
-def _made_up(job: Job) -> Sequence[Batch]:
-    """Something to run the result on; the report says so if there is nothing."""
-    with suppress(DataError):
-        return made_up_batches(job.source.model, job.config.seed, job.runtime)
-    return ()
 
 
 def _cache(job: Job, samples: Samples) -> Cache | None:

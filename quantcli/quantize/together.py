@@ -60,7 +60,9 @@ def _divided(jobs: Jobs, samples: Samples) -> dict[str, Samples]:
     fitting, validation = (
         record_steps(*original, x) for x in (samples.fitting, samples.validation)
     )
-    return {k: Samples(fitting[k], validation[k], fitting[k]) for k in jobs}
+    return {
+        k: Samples(fitting[k], validation[k], fitting[k], is_single=samples.is_single) for k in jobs
+    }
 
 
 def _alone(jobs: Jobs, part: str) -> Job:

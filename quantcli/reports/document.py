@@ -17,6 +17,7 @@ from quantcli.reports.views import (
     summary,
     task,
 )
+from quantcli.reports.views.verdict import last_line
 
 
 @dataclass(frozen=True)
@@ -61,7 +62,7 @@ def page_of(report: Report) -> Page:
     measured += drift.blocks(report.drift) if report.drift else []
     return Page(
         title_of(report),
-        summary.verdict(report),
+        last_line(report),
         [Facts(facts), *measured, *gates.blocks(report.gates, report.changes), *work],
         [Note(text, "bad" if text in report.alerts else "warn") for text in report.warnings],
         details,

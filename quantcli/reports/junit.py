@@ -9,6 +9,7 @@ from quantcli.evaluate.record import Verdict
 from quantcli.reports.blocks import as_cell, visible
 from quantcli.reports.views import summary, task
 from quantcli.reports.views.gates import finding
+from quantcli.reports.views.verdict import last_line
 from quantcli.system.seals import BLANK
 
 
@@ -40,7 +41,7 @@ def suite_of(report: Report, name: str) -> Suite:
         *(task.facts(report.task, report.drift) if report.task else ()),
         *summary.facts(report),
     ]
-    output = [*(f"{label}: {as_cell(x).text}" for label, x in facts), summary.verdict(report).text]
+    output = [*(f"{label}: {as_cell(x).text}" for label, x in facts), last_line(report).text]
     return Suite(name, cases or [Case(report.command)], report.seconds, report.warnings, output)
 
 

@@ -1,6 +1,7 @@
 """Seeded inputs for a model that comes without data."""
 
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from itertools import cycle, product
 
 import numpy as np
@@ -11,9 +12,12 @@ from quantcli.graph.symbols import dimensions
 from quantcli.numerics.arrays import Array
 from quantcli.runtime.samples import REMEDY, Batch, InputSpec
 from quantcli.runtime.session import Runtime, Session, input_specs
+from quantcli.runtime.states import is_cache
 from quantcli.system.errors import DataError, ModelError
 
 _WANTED = 3
+# An SQNR over a few values is mostly luck, so a small output is drawn for more often.
+_VALUES_FOR_DRIFT, _MOST_FOR_DRIFT = 1024, 32
 _LARGEST_ELEMENTS = 1 << 26
 _CARRIERS = ("Cast", "Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Slice")
 
@@ -26,6 +30,7 @@ class _Sizes:
     lengths: tuple[int, ...]
     sides: tuple[int, ...]
     empty_past: bool = False
+    head: int | None = None
 
 
 # Unequal sizes come first, since they expose a rewrite that confuses two axes.
@@ -40,26 +45,52 @@ _GUESSES = (
 )
 
 
-def made_up_batches(model: ir.Model, seed: int = 0, runtime: Runtime | None = None) -> list[Batch]:
-    """Up to three batches that `model` runs on, of different sizes where it allows them."""
+def made_up_batches(
+    model: ir.Model,
+    seed: int = 0,
+    runtime: Runtime | None = None,
+    for_drift: bool = False,
+    head_size: int | None = None,
+) -> list[Batch]:
+    """Up to three batches that `model` runs on, of different sizes where it allows them.
+
+    With `for_drift` there are more of those sizes, if the outputs are small. `head_size` is for a
+    decoder's caches that leave it open.
+    """
     rng = np.random.default_rng(seed)
     session = Session(model, runtime or Runtime(), optimize=False, packed=False)
     found: list[Batch] = []
     not_finite: list[Batch] = []
-    failure = ""
+    suitable: list[tuple[_Sizes, bool]] = []
+    failure, values = "", 0
     # The second pass keeps floats positive, for models that take their root or logarithm.
     for positive, (index, sizes) in product((False, True), enumerate(_GUESSES)):
         if len(found) == _WANTED or (positive and index == 0 and found):
             break
+        sizes = replace(sizes, head=head_size)
         try:
             batch = _draw(model, sizes, rng, positive, index)
             outputs = session.run(batch).values()
         except ModelError as error:
             failure = failure or str(error).removesuffix(f" {REMEDY}")
+            continue
+        if any(map(_has_nan, outputs)):
+            not_finite.append(batch)
         else:
-            (not_finite if any(map(_has_nan, outputs)) else found).append(batch)
+            found.append(batch)
+            suitable.append((sizes, positive))
+            values += min(x.size if isinstance(x, np.ndarray) else 1 for x in outputs)
     if not found and not not_finite:
         raise DataError(f"No inputs could be made up. {failure}")
+    if for_drift and found:
+        wanted = min(_VALUES_FOR_DRIFT * len(found) // max(values, 1), _MOST_FOR_DRIFT)
+        for index, (sizes, positive) in zip(
+            range(len(found), max(wanted, _WANTED)), cycle(suitable)
+        ):
+            with suppress(ModelError):
+                batch = _draw(model, sizes, rng, positive, index)
+                if not any(map(_has_nan, session.run(batch).values())):
+                    found.append(batch)
     return found or not_finite[:_WANTED]
 
 
@@ -110,6 +141,8 @@ def _shapes(inputs: list[ir.Value], sizes: _Sizes) -> list[tuple[int, ...]]:
         dims = dimensions(value)
         dims = [None, None] if dims is None else dims
         demanded = _demanded_sizes(value, len(dims))
+        if sizes.head and len(dims) == 4 and is_cache(value.name or ""):
+            demanded[3] = sizes.head
         keys = [dim if dim is not None else (len(dims) > 3, axis) for axis, dim in enumerate(dims)]
         for axis, key in enumerate(keys):
             if isinstance(key, int) or axis in demanded:

@@ -1,5 +1,6 @@
 """What flows into a model. A data set is a `Sequence[Batch]`, usually read lazily."""
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -36,6 +37,16 @@ class Batch:
     sources: Sequence[str] = ()
     # What to do if the model fails on it.
     remedy: str = REMEDY
+    # For sound, the length of each sample.
+    seconds: float | None = None
+
+    @property
+    def token_input(self) -> str | None:
+        """The input that holds token ids."""
+        for name, x in self.feeds.items():
+            if x.dtype.kind in "iu" and x.ndim == 2 and not re.search("mask|type|pos|seg", name):
+                return name
+        return None
 
     def source_of(self, index: int) -> str:
         if index < len(self.sources):

@@ -1,16 +1,17 @@
 """Outputs that are fed back, as a cache or a recurrent state, and are no result."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 import numpy as np
 import onnx_ir as ir
 
+from quantcli.graph.symbols import dimensions
 from quantcli.numerics.arrays import Array
 from quantcli.runtime.samples import InputSpec
 from quantcli.system.errors import DataError
 
-_NAMED = "quantcli.states"
+_NAMED, _HANDED_ON = "quantcli.states", "quantcli.handed_on"
 _CACHE = re.compile(r"present|past|kv_?cache|key_values?", re.IGNORECASE)
 _STATE = re.compile(
     r"state|cache|mem|hidden|cell|lstm|gru|rnn|^[hc](?![a-z])|^[hc]n$", re.IGNORECASE
@@ -43,16 +44,47 @@ def empty_cache(spec: InputSpec, rows: int, head_size: int | None) -> Array:
 
 def state_pairs(model: ir.Model) -> dict[str, str]:
     """For each output that is an input's next value, that input."""
-
-    def stem(value: ir.Value) -> tuple[str, ir.DataType | None]:
-        return stem_of(value.name or ""), value.dtype
-
-    named = (v for v in model.graph.inputs if is_cache(v.name or "") or _STATE.search(v.name or ""))
-    inputs = {stem(value): value.name or "" for value in named}
-    found = {v.name or "": inputs[stem(v)] for v in model.graph.outputs if stem(v) in inputs}
+    found = _taken_back(model, model)
     usual = found if len(found) < len(model.graph.outputs) else {}
     named_pairs: dict[str, str] = model.meta.get(_NAMED, {})
     return {k: x for k, x in usual.items() if x not in named_pairs.values()} | named_pairs
+
+
+def _taken_back(giver: ir.Model, taker: ir.Model) -> dict[str, str]:
+    """The outputs of one graph that inputs of the other match in name, type and shape."""
+    inputs = {
+        stem_of(name): value
+        for value in taker.graph.inputs
+        if (is_cache(name := value.name or "") or _STATE.search(name))
+        and not value.is_initializer()
+    }
+    found = {}
+    for output in giver.graph.outputs:
+        fed = inputs.get(stem_of(output.name or ""))
+        if fed is not None and _can_feed(output, fed):
+            found[output.name or ""] = fed.name or ""
+    return found
+
+
+def _can_feed(output: ir.Value, fed: ir.Value) -> bool:
+    made, wanted = dimensions(output), dimensions(fed)
+    if output.dtype != fed.dtype:
+        return False
+    if made is None or wanted is None:
+        return True
+    if len(made) != len(wanted):
+        return False
+    pairs = zip(made, wanted, strict=True)
+    unequal = sum(isinstance(a, int) and isinstance(b, int) and a != b for a, b in pairs)
+    # A cache grows along one axis, or gives only its new part.
+    return unequal <= (1 if is_cache(fed.name or "") and len(made) > 2 else 0)
+
+
+def join_states(graphs: Collection[ir.Model]) -> None:
+    """Note which outputs another graph takes, as a split decoder's second half takes a cache."""
+    for giver in graphs:
+        takers = (taker for taker in graphs if taker is not giver)
+        giver.meta[_HANDED_ON] = {name for x in takers for name in _taken_back(giver, x)}
 
 
 def name_states(model: ir.Model, outputs_by_input: Mapping[str, str]) -> None:
@@ -66,9 +98,9 @@ def is_cache(name: str) -> bool:
 
 
 def states(model: ir.Model) -> frozenset[str]:
-    """The outputs that are no results. A model always has at least one result."""
+    """The outputs that an input takes back. A model always has at least one result."""
     names = [value.name or "" for value in model.graph.outputs]
-    found = {*state_pairs(model), *filter(is_cache, names)}
+    found = {*state_pairs(model), *filter(is_cache, model.meta.get(_HANDED_ON, ()))}
     return frozenset(found if len(found) < len(names) else ())
 
 

@@ -173,6 +173,7 @@ QNN = Target(
     all_integer=True,
     bypasses=False,
     is_foreign=True,
+    provider="qnn",
     objection=_objection,
     opset=21,
     lowerings=(_lower,),

@@ -67,6 +67,8 @@ class Target:
     bypasses: bool = True
     # This machine's kernels say nothing about it, so models run as written, and are not timed.
     is_foreign: bool = False
+    # For a foreign one, the word in the name of an onnxruntime provider that does run it.
+    provider: str | None = None
     # What it cannot take of a prepared model, with the remedy.
     objection: Callable[[ir.Model], str | None] = lambda _: None
     # Why it is better off with a layer in float, given the layer's share of all stored numbers.

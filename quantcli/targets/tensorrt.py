@@ -64,6 +64,7 @@ TENSORRT = Target(
     block_sizes=(64, 128),
     tables="dequantized",
     is_foreign=True,
+    provider="tensorrt",
     objection=_objection,
     skips=_skips,
     raises_to_wide=False,

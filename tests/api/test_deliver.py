@@ -30,7 +30,9 @@ def scaling(factor):
 @pytest.fixture
 def delivering(tmp_path):
     """Deliver x * factor as the result for a model that computes x * 1."""
-    model = scaling(1.0).save(tmp_path / "in")
+    original = scaling(1.0)
+    original.model.doc_string = "which no result is larger than " * 8
+    model = original.save(tmp_path / "in")
 
     def call(
         factor,
@@ -79,9 +81,10 @@ def test_a_dry_run_and_a_callers_verdict_write_nothing(delivering, tmp_path):
     assert [path.name for path in tmp_path.iterdir()] == ["in"]
 
 
-def test_a_bad_result_is_flagged_without_a_gate(delivering):
+def test_a_bad_result_fails_without_a_gate(delivering):
     report = delivering(1.5).report
-    assert report.passed and "6.0 dB" in report.alerts[0] and report.alerts[0] in report.warnings
+    assert not (report.passed or report.written)
+    assert "6.0 dB" in report.alerts[0] and report.alerts[0] in report.warnings
 
 
 def test_nan_fails_without_a_gate_and_the_json_stays_strict(delivering):
@@ -93,7 +96,7 @@ def test_nan_fails_without_a_gate_and_the_json_stays_strict(delivering):
 
 def test_calibration_data_and_no_data_are_said_to_be_so(delivering):
     assert "calibration data" in delivering(1.0, origin="calibration").report.warnings[0]
-    assert "has not been run" in delivering(1.0, batches=()).report.warnings[0]
+    assert "NOT CHECKED" in delivering(1.0, batches=()).report.alerts[0]
 
 
 def test_a_result_that_does_not_run_is_our_fault_unless_the_original_fails_too(delivering):
@@ -140,7 +143,7 @@ def test_outputs_that_outweigh_the_model_are_not_kept(delivering, alive, monkeyp
 def test_without_drift_the_original_is_only_timed(delivering, alive):
     report = delivering(1.1, measure_drift=False).report
     assert report.drift is None and report.latency.ratio > 0 and alive == [1, 1]
-    assert delivering(1.0, runnable=False).output.exists() and alive == [1, 1]
+    assert delivering(1.0, runnable=False).output is None and alive == [1, 1]
 
 
 def test_a_latency_gate_times_both_models(delivering):

@@ -9,7 +9,7 @@ from quantcli.batch import reuse
 from quantcli.batch.expand import read_jobs
 from quantcli.batch.job import RECEIPT
 from quantcli.batch.steps import run_steps
-from tests.graph.files import FEEDS, dense, write
+from tests.graph.files import WIDTH, dense, write
 
 JOB = """
 jobs:
@@ -24,7 +24,7 @@ jobs:
 @pytest.fixture
 def finished(project):
     write(dense(), project.root / "big" / "m.onnx", external=True)
-    np.savez(project.root / "x.npz", **FEEDS)
+    np.savez(project.root / "x.npz", x=np.random.default_rng(0).normal(size=(8, WIDTH)))
     (job,) = read_jobs(project.write(JOB))
     project.out.mkdir()
     receipt = run_steps(job, project.out, project.out, 1)

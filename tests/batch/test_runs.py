@@ -143,7 +143,7 @@ def test_a_crash_costs_one_job_and_keep_failed_keeps_the_model(project, monkeypa
     assert "memory" in project.outcomes()["dies"]["message"]
     assert set(project.models()) == {"kept"}
     # With more threads than one, runners of different sizes would round weights differently.
-    assert project.outcomes()["kept"]["steps"][0]["gates"][-2]["value"] == 1
+    assert project.outcomes()["kept"]["steps"][0]["gates"][0]["value"] == 1
     assert not list(project.out.rglob(".quantcli-*"))
 
 

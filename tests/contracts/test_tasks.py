@@ -56,7 +56,9 @@ def test_its_agreement_is_one_for_the_original_and_gates_a_ruined_model(example,
         for other, task in ((source, "auto"), (tmp_path / "ruined.onnx", name))
     )
     assert same.task.name == ruined.task.name == name
-    assert ruined.alerts and not ruined.passed
+    assert not ruined.passed
+    ungated = quantcli.compare(source, tmp_path / "ruined.onnx", tmp_path / "calib", task=name)
+    assert ungated.report.alerts and not ungated.passed
     if name == "none":
         assert not same.passed and "--task" in same.gates[0].note
     else:
@@ -68,4 +70,6 @@ def test_its_agreement_is_one_for_the_original_and_gates_a_ruined_model(example,
 def test_it_is_quantized_without_an_alarm(example, tmp_path):
     name, net = example
     report = quantcli.calibrate(net.save(tmp_path), tmp_path / "calib", tmp_path / "q.onnx").report
-    assert (report.task.name, report.alerts) == (name, ())
+    assert report.task.name == name
+    # A toy's weights may be too few to pay for their scales.
+    assert {gate.measure for gate in report.gates if not gate.passed} <= {"size_ratio"}

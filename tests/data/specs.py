@@ -12,6 +12,10 @@ def spec(name, *shape, dtype="f4", optional=False):
 
 
 def opened(source, *inputs, max_samples=None, seed=0, **settings):
+    """Pixels are from 0 to 1, unless the settings or an input of integers say otherwise."""
+    image = settings.get("image", {})
+    if isinstance(image, dict) and all(x.dtype.kind == "f" for x in inputs):
+        settings["image"] = {"scale": "1/255", **image}
     return open_data(source, inputs, Data(**settings), max_samples=max_samples, seed=seed)
 
 

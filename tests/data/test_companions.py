@@ -78,8 +78,9 @@ def test_a_letterbox_pads_with_grey_to_the_size_in_the_metadata(vision, tmp_path
 
 
 def test_a_size_that_the_model_cannot_take_says_what_to_set(vision, tmp_path):
+    unsized = {"data": {"image": {"scale": 1}}}
     with pytest.raises(ModelError, match=r"Set `data\.image\.resize`"):
-        quantcli.calibrate(vision, tmp_path / "photos", tmp_path / "o.onnx")
+        quantcli.calibrate(vision, tmp_path / "photos", tmp_path / "o.onnx", config=unsized)
 
 
 @pytest.mark.parametrize(
@@ -94,10 +95,10 @@ def test_classes_may_be_named(vision, tmp_path, name, content):
     batches = opened(vision, tmp_path / "photos", image="imagenet")
     assert labels_in(batches) == [2, 0] and not batches.notes
     (tmp_path / "photos/labels.csv").write_text("file,label\ncat.png,Bird\nBig_Dog.png,0\n")
-    assert labels_in(opened(vision, tmp_path / "photos")) == [0, 1]
+    assert labels_in(opened(vision, tmp_path / "photos", image="imagenet")) == [0, 1]
     (tmp_path / "photos/labels.csv").write_text("file,label\ncat.png,birb\nBig_Dog.png,0\n")
     with pytest.raises(DataError, match=r"labels\.csv:2.*Did you mean 'bird'"):
-        opened(vision, tmp_path / "photos")
+        opened(vision, tmp_path / "photos", image="imagenet")
 
 
 @pytest.fixture

@@ -194,7 +194,7 @@ def test_deep_pictures_keep_their_brightness_and_precision(tmp_path, dtype, whit
     levels = np.linspace(0, 1, 64).reshape(8, 8)
     Image.fromarray((levels * white).astype(dtype)).save(tmp_path / "a.tif")
     spec = InputSpec("x", np.dtype("f4"), ("batch", 3, 8, 8))
-    (batch,) = open_data(tmp_path, [spec], Data())
+    (batch,) = opened(tmp_path, spec)
     np.testing.assert_allclose(batch.feeds["x"][0], [levels] * 3, atol=2e-5)
 
 
@@ -204,4 +204,20 @@ def test_deep_pictures_keep_their_brightness_and_precision(tmp_path, dtype, whit
 def test_a_picture_whose_white_is_not_clear_is_refused(tmp_path, values):
     Image.fromarray(values).save(tmp_path / "a.tif")
     with pytest.raises(DataError, match="not clear which is white"):
-        open_data(tmp_path, [InputSpec("x", np.dtype("f4"), ("batch", 1, 1, 2))], Data())
+        opened(tmp_path, InputSpec("x", np.dtype("f4"), ("batch", 1, 1, 2)))
+
+
+@pytest.mark.parametrize("image", [{}, {"resize": 4}, {"mean": 127.5, "std": 127.5}])
+def test_a_scale_that_nothing_states_is_not_guessed(tmp_path, image):
+    with pytest.raises(DataError, match="Nothing says how the model takes the pixels"):
+        open_data(pictures(tmp_path, "a.png"), [RGB], Data(image=image))
+
+
+@pytest.mark.parametrize(
+    ("image", "white"),
+    [({"scale": 1}, 255), ({"scale": "1/255"}, 1), ("yolo", 1), ({"mean": 0.5, "std": 0.25}, 2)],
+)
+def test_each_way_of_stating_it(tmp_path, image, white):
+    Image.new("RGB", (4, 4), "white").save(tmp_path / "a.png")
+    batches = open_data(tmp_path, [RGB], Data(image=image))
+    assert batches[0].feeds["x"].max() == pytest.approx(white) and notes_of(batches) == ()

@@ -79,7 +79,7 @@ def test_drift_that_is_partly_chance_is_called_out(tmp_path):
 def test_a_ruined_table_is_called_out_without_data(tmp_path):
     source = lookup(gaussian(200, 32)).save(tmp_path)
     result = cli(source, "-o", tmp_path / "out.onnx", "--threshold", 0.001, "-q")
-    assert "'table' keeps only" in result.stderr
+    assert result.exit_code == 1 and "'table' keeps only" in result.stderr
 
 
 def test_the_same_seed_gives_the_same_bytes(tmp_path):

@@ -5,6 +5,7 @@ from types import SimpleNamespace
 from quantcli.config.schema import Config
 from quantcli.evaluate import advice, gates
 from quantcli.evaluate.compare import compare
+from quantcli.evaluate.floor import judge_floor
 from quantcli.evaluate.record import Measurements
 from quantcli.runtime.samples import Batch
 
@@ -33,7 +34,8 @@ def judge_drift(limits, drift):
 
 
 def damage(drift, command, config):
-    return advice.damage(Measurements(drift=drift), command, config)
+    verdicts = judge_floor(Measurements(drift=drift), (), is_exact=False)
+    return list(advice.alerts(verdicts, False, command, config))
 
 
 def cautions(drift, verdicts):

@@ -3,7 +3,8 @@ import pytest
 
 from quantcli import Config
 from quantcli.config.gates import Gates
-from quantcli.evaluate.gates import judge, needs_data
+from quantcli.evaluate import gates as judging
+from quantcli.evaluate.gates import needs_data
 from quantcli.evaluate.metric import load_metrics
 from quantcli.evaluate.record import (
     DriftRecord,
@@ -41,6 +42,10 @@ LIMITS = {
 
 def drift(*outputs, samples=1000, data="data"):
     return DriftRecord(data=data, samples=samples, outputs=outputs)
+
+
+def judge(gates, measured):
+    return (*judging.judge_drift(gates, measured), *judging.judge_costs(gates, measured))
 
 
 @pytest.mark.parametrize("gate", LIMITS)
@@ -104,7 +109,6 @@ def test_which_gates_need_data():
 @pytest.mark.parametrize(
     ("count", "gates", "undecided"),
     [
-        (3, Gates(min_sqnr_db=5), True),
         (20, Gates(min_sqnr_db=5), False),
         (20, Gates(min_sqnr_db=40), True),
         (20, Gates(min_top1_agreement=0.99), True),
@@ -130,7 +134,7 @@ def test_the_advice_is_what_has_not_been_tried():
 
 
 def test_advice():
-    assert damage(drift(LOGITS, HIDDEN, IDS), "calibrate", Config()) == []
+    assert damage(drift(OutputDrift(name="y", sqnr_db=20)), "calibrate", Config()) == []
     (alert,) = damage(drift(OutputDrift(name="y", sqnr_db=9.9)), "calibrate", Config())
     assert "y is at 9.9 dB" in alert and "--tune" in alert
     assert list(cautions(drift(LOGITS, HIDDEN), ())) == []

@@ -44,7 +44,7 @@ def test_a_ruined_part_cannot_hide_behind_a_good_total(where):
     for gates in (Gates(min_sqnr_db=20), Gates(min_cosine=0.99)):
         (verdict,) = judge_drift(gates, drift)
         assert not verdict.passed and where in verdict.note
-    assert f"y{where}" in damage(drift, "calibrate", Config())[0]
+    assert where in damage(drift, "calibrate", Config())[0]
 
 
 def test_sound_parts_pass():

@@ -89,7 +89,7 @@ def test_ids_are_a_task_too(tmp_path, make, name):
         quantcli.calibrate(
             source, tmp_path / "calib", tmp_path / "q.onnx", eval_data=tmp_path / "eval", **x
         ).report
-        for x in ({}, {"threshold": 0.05, "gates": {"min_sqnr_db": 25}})
+        for x in ({}, {"threshold": 0.05})
     )
     assert (good.task.name, good.alerts) == (name, ()) and good.task.agreement > 0.8
     assert bad.alerts and not bad.passed
@@ -103,7 +103,7 @@ def test_a_cache_is_listed_apart_and_no_general_gate_concerns_it(tmp_path):
     report = quantcli.calibrate(source, tmp_path / "calib", tmp_path / "q.onnx", gates=gates).report
     _, cache = report.drift.outputs
     assert cache.state and cache.sqnr_db < 10
-    assert report.passed and not report.alerts and len(report.gates) == 3
+    assert report.passed and cache.name not in [gate.output for gate in report.gates]
 
 
 def test_a_task_that_does_not_suit_the_outputs_is_refused(tmp_path):

@@ -41,7 +41,7 @@ def test_copies_give_the_model_of_the_samples_that_they_copy(calibrate, x, tmp_p
     content = (tmp_path / "q.onnx").read_bytes()
     jitter = 1 + 0.003 * np.random.default_rng(1).standard_normal((448, 32))
     for copies in (np.tile(x[:64], (7, 1)), np.tile(x[:64], (7, 1)) * jitter):
-        assert calibrate(np.vstack([x[:64], copies])).drift.samples == once.samples == 8
+        assert calibrate(np.vstack([x[:64], copies])).drift.samples == once.samples == 16
         assert len((tmp_path / "q.onnx").read_bytes()) == len(content)
 
 
@@ -60,15 +60,18 @@ def test_a_clip_stays_on_one_side(calibrate, x):
     assert calibrate(clips).drift.independent_samples <= 3
 
 
-@pytest.mark.parametrize(
-    ("data", "words"),
-    [(lambda x: 0 * x, "blank"), (lambda x: np.tile(x[:4], (64, 1)), "only 4 independent")],
-)
-def test_data_that_proves_nothing_is_named(calibrate, x, data, words):
-    assert words in calibrate(data(x), gates=GATE).warnings[0]
-    assert any(
-        words in text and "--eval-data" in text for text in calibrate(x, eval_data=data(x)).warnings
-    )
+def test_data_that_proves_little_is_named(calibrate, x):
+    copies = np.tile(x[:4], (64, 1))
+    assert "only 4 independent" in calibrate(copies, gates=GATE).warnings[0]
+    assert "--eval-data are copies" in calibrate(x[4:], eval_data=copies).warnings[0]
+    assert "are blank" in calibrate(np.vstack([x, 0 * x])).warnings[0]
+
+
+def test_blank_data_is_refused_and_checks_nothing(calibrate, x):
+    with pytest.raises(quantcli.DataError, match="is blank"):
+        calibrate(0 * x)
+    report = calibrate(x, eval_data=0 * x)
+    assert not report.passed and "every sample is blank" in report.alerts[0]
 
 
 def test_evaluation_data_that_calibration_saw(calibrate, x):
@@ -79,7 +82,15 @@ def test_labels_near_chance_or_of_no_use(calibrate, x):
     net = tasks.scores(10)
     labels = run(net.proto(), [{"x": x}])[0]["logits"].argmax(1)
     assert calibrate({"x": x, "label": labels}, net).warnings == ()
-    assert "near chance" in calibrate({"x": x, "label": np.roll(labels, 1)}, net).warnings[0]
+    wrong = {"x": x, "label": np.roll(labels, 1)}
+    with pytest.raises(quantcli.DataError, match="labels of --data, and chance gives"):
+        calibrate(wrong, net)
+    with pytest.raises(quantcli.DataError, match="labels of --eval-data"):
+        calibrate(x, net, eval_data=wrong)
+    weak = np.where(np.arange(len(x)) % 4, np.roll(labels, 1), labels)
+    assert calibrate({"x": x, "label": weak}, net).passed
+    by_class = np.argsort(labels)
+    assert calibrate({"x": x[by_class], "label": labels[by_class]}, net).passed
     assert "from 0 to 9" in calibrate({"x": x, "label": labels + 1}, net).warnings[0]
 
 

@@ -99,25 +99,25 @@ def test_a_mismatch_names_the_rule_and_writes_no_model(saturated: bool, tmp_path
 
 
 @pytest.mark.parametrize("with_data", [False, True])
-def test_a_custom_operator_passes_through_with_a_warning(with_data: bool, tmp_path: Path) -> None:
+def test_a_custom_operator_is_kept_but_unchecked(with_data: bool, tmp_path: Path) -> None:
     net, output = Net(), tmp_path / "out.onnx"
     net.model.opset_import.add(domain="acme", version=1)
     y = net.op("Identity", block(net), domain="acme", strength=3)
     net.graph.output.append(describe(y, ["batch", 10]))
     data = ["--data", tmp_path / "in/calib"] if with_data else []
-    done = command(net.save(tmp_path / "in"), "-o", output, *data)
-    assert (done.exit_code, "NOT CHECKED" in words(done.stderr)) == (0, True)
+    done = command(net.save(tmp_path / "in"), "-o", output, *data, "--keep-failed")
+    assert (done.exit_code, "NOT CHECKED" in words(done.stderr)) == (1, True)
     assert op_types(output) == ["Conv", "Relu", "Flatten", "Gemm", "Identity"]
     assert onnx.load(output).graph.node[-1] == net.graph.node[-1]
 
 
-def test_inputs_that_cannot_be_guessed_mean_a_warning(tmp_path: Path) -> None:
+def test_inputs_that_cannot_be_guessed_mean_a_failure(tmp_path: Path) -> None:
     net = Net()
     y = net.op("Reshape", net.input("x", ["batch", "size"]), net.const([-1, 1009]))
     net.output(net.dense(y, 1009, 4))
     net.sizes["size"] = [1009]
     done = command(net.save(tmp_path), "-o", tmp_path / "out.onnx")
-    assert done.exit_code == 0
+    assert done.exit_code == 1 and not (tmp_path / "out.onnx").exists()
     assert all(text in words(done.stderr) for text in ("NOT CHECKED", "Give --data"))
 
 
@@ -150,8 +150,10 @@ def test_a_chaotic_model_is_checked_step_by_step(tmp_path: Path) -> None:
     net.output(chaotic(net))
     report = quantcli.fuse(net.save(tmp_path / "in"), tmp_path / "out.onnx").report
     check = report.fusion.check
-    assert (check.status, check.stepwise, report.written) == ("equal", True, True)
-    assert check.sqnr_db < 18 and "amplifies any rounding" in report.alerts[0]
+    assert (check.status, check.stepwise, report.written) == ("equal", True, False)
+    assert check.sqnr_db < 18 and "amplifies any rounding" in report.gates[-1].note
+    options = {"data": tmp_path / "in/calib", "gates": {"max_abs_error": 2}}
+    assert quantcli.fuse(tmp_path / "in/model.onnx", tmp_path / "out.onnx", **options).passed
 
 
 @pytest.mark.usefixtures("faulty_batch_norm")

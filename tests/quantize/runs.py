@@ -62,6 +62,8 @@ def calibrated(net: Net | Path, folder: Path, name: str = "out", **settings) -> 
     source = net.save(folder) if isinstance(net, Net) else net
     output = folder / f"{name}.onnx"
     data = settings.pop("data", source.parent / "calib")
+    # Many of these models are toys that grow, or are spoiled on purpose.
+    settings.setdefault("keep_failed", "gates" not in settings)
     report = quantcli.calibrate(source, data, output, threads=1, **settings).report
     if report.written:
         onnx.checker.check_model(output, full_check=True)

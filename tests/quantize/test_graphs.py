@@ -44,11 +44,16 @@ def test_no_sample_serves_twice(tmp_path):
     assert (parts, report.drift.data) == ((96, 16, 16), "held_out")
 
 
-def test_a_lone_sample_works_and_is_called_what_it_is(tmp_path):
+def test_a_lone_sample_is_refused_for_static_scales_and_two_are_both_fitted(tmp_path):
     net = mixed_net()
-    report = calibrated(net, tmp_path, data={"x": net.batches(1)[0]["x"][:1]}).report
-    assert report.drift.data == "calibration"
-    assert any("only 1" in warning for warning in report.warnings)
+    x = net.batches(1)[0]["x"]
+    with pytest.raises(quantcli.DataError, match="a single sample"):
+        calibrated(net, tmp_path, data={"x": x[[0, 0, 0]]})
+    alone = calibrated(net, tmp_path, data={"x": x[:1]}, bits={"activations": "float"}).report
+    assert alone.passed and "only 1 independent" in alone.thin_evidence
+    report = calibrated(net, tmp_path, data={"x": x[:2]}).report
+    assert (report.calibration.samples, report.drift.data) == (2, "calibration")
+    assert any("only 2" in warning for warning in report.warnings)
 
 
 def test_layers_in_a_loop_are_quantized(tmp_path):

@@ -30,7 +30,7 @@ def test_equalisation_between_convolutions_costs_no_node(tmp_path):
     net.output(net.project(net.op("Flatten", x), 32 * 36, 8))
     assert gain(net, tmp_path, "equalisation") > 5
     kinds = [kind for kind in op_types(tmp_path / "out.onnx") if not kind.endswith("Linear")]
-    assert kinds[:3] == ["Conv", "Relu", "Conv"]
+    assert kinds[kinds.index("Conv") :][:3] == ["Conv", "Relu", "Conv"]
 
 
 def test_outliers_take_a_float_path(tmp_path):
@@ -111,7 +111,7 @@ def test_an_input_that_barely_varies_is_not_reported_as_ruined(tmp_path):
     net = Net("steady")
     level = net.rng.normal(size=32)
     x = net.input("x", [16, 32], lambda rng, shape: level + rng.normal(0, 1e-7, shape))
-    net.output(net.dense(x, 32, 8))
+    net.output(net.dense(x, 32, 8), net.op("Neg", net.input("varied", [16, 32])))
     run = calibrated(net, tmp_path)
     assert run.sqnr_db > 40
     assert run.report.calibration.layers[0].sqnr_db > 30

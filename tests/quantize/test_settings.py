@@ -72,7 +72,7 @@ def test_ort_vnni_alone_does_not_bound_pairs_of_weights(mixed, tmp_path, effort)
 def test_weights_alone_need_no_data_and_gain_from_it(mixed, tmp_path, bits, least_db):
     settings = {"bits": {"weights": bits, "activations": "float"}}
     blind = calibrated(mixed, tmp_path, "blind", data=None, **settings)
-    assert blind.report.drift is None
+    assert blind.report.passed and blind.report.drift.is_made_up
     assert "MatMulNBits" in blind.kernels
     assert "QuantizeLinear" not in op_types(blind.output)
     assert least_db < blind.sqnr_db < calibrated(mixed, tmp_path, **settings).sqnr_db

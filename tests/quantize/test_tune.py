@@ -129,5 +129,5 @@ def test_the_number_of_trials_does_not_grow_with_the_layers(tmp_path, monkeypatc
     build = Trials.build
     monkeypatch.setattr(Trials, "build", lambda *given: built.append(1) or build(*given))
     run = calibrated(net, tmp_path, gates={"min_sqnr_db": 48}, tune=TUNE, effort="fast")
-    assert run.report.passed and len(built) < 55
+    assert run.report.gates[0].passed and len(built) < 55
     assert run.report.calibration.tune.ranking[0].name == run.report.calibration.layers[37].name

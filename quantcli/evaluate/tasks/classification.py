@@ -32,8 +32,8 @@ _ENOUGH = 16
 
 class Classification(Task):
     name, needs = "classification", "scores of [samples, classes], or class ids"
-    doubtful_below = 0.95
-    quotes_data = False
+    least_agreement = 0.95
+    quotes_data, predicts_labels = False, True
 
     def __init__(self, evidence: Evidence, reason: str, output: str, form: str) -> None:
         super().__init__(evidence, reason, output)

@@ -21,7 +21,8 @@ _BLANK_SHARE = 0.25
 
 class Ctc(Task):
     name, needs = "ctc", "scores of [samples, frames, symbols] or [frames, samples, symbols]"
-    measure, doubtful_below = "same lines", 0.8
+    measure, least_agreement = "same lines", 0.8
+    answers_throughout = True
 
     def __init__(self, evidence: Evidence, reason: str, output: str, blank: int) -> None:
         super().__init__(evidence, reason, output)

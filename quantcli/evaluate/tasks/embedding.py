@@ -23,7 +23,7 @@ _NAMES = ("sentence_embed", "embed", "last_hidden", "hidden", "feat", "pool")
 
 class Embedding(Task):
     name, needs = "embedding", "vectors of [samples, width] or [samples, tokens, width]"
-    measure, doubtful_below = "nearest neighbours kept", 0.8
+    measure, least_agreement = "nearest neighbours kept", 0.8
     quotes_data = False
 
     @classmethod

@@ -1,6 +1,5 @@
 """What a task is recognised by: the graph, and what the original made of one batch."""
 
-import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
@@ -53,13 +52,9 @@ class Evidence:
     def classes(self) -> tuple[str, ...]:
         return class_names(self.model)
 
-    @cached_property
+    @property
     def tokens(self) -> str | None:
-        """The input that holds token ids."""
-        for name, x in self.batch.feeds.items():
-            if x.dtype.kind in "iu" and x.ndim == 2 and not re.search("mask|type|pos|seg", name):
-                return name
-        return None
+        return self.batch.token_input
 
     @property
     def has_picture(self) -> bool:

@@ -26,14 +26,15 @@ _REPEATS = 0.5
 
 class LanguageModel(Task):
     name, needs = "language-model", "logits of [samples, tokens, vocabulary]"
-    measure, doubtful_below = "same top token", 0.7
+    measure, least_agreement = "same top token", 0.7
+    answers_throughout = True
 
     def __init__(self, evidence: Evidence, reason: str, output: str) -> None:
         super().__init__(evidence, reason, output)
         x, name = evidence.results[output], evidence.tokens
         ids = evidence.batch.feeds[name] if name else np.zeros(0)
         causal = ids.shape == x.shape[:2] and (x.argmax(2) == ids).mean() < _REPEATS
-        self._ids = name if causal or evidence.states else None
+        self._ids = name if causal or any(map(is_cache, evidence.outputs)) else None
         self.decodes = self._ids is not None
         shapes = [v.shape for v in evidence.model.graph.inputs if v.name == name and v.shape]
         self._has_free_length = not any(isinstance(shape[-1], int) for shape in shapes)

@@ -29,7 +29,7 @@ _SMALLEST_SIDE = 8
 class Segmentation(Task):
     name, needs = "segmentation", "scores of [samples, classes, height, width], or a mask of ids"
     measure = "IoU of the masks"
-    quotes_data = False
+    quotes_data, predicts_labels = False, True
 
     def __init__(self, evidence: Evidence, reason: str, output: str) -> None:
         super().__init__(evidence, reason, output)

@@ -20,6 +20,8 @@ from quantcli.runtime.states import is_cache
 Loss = tuple[float, float]
 # Of an output's mean, at most this many times its variance counts as signal.
 _OFFSET = 10.0
+# An output with as many values as this follows a sound, as enhanced speech does.
+_VALUES_A_SECOND = 100
 
 
 @dataclass(frozen=True)
@@ -41,13 +43,17 @@ class Task:
 
     name: ClassVar = "none"
     needs: ClassVar = "nothing"
-    # What its agreement is, and under which a model has lost too much to go unremarked.
+    # What its agreement is, and under which a model has lost too much: the floor.
     measure: str | None = None
-    doubtful_below: ClassVar = 0.9
+    least_agreement: ClassVar = 0.9
     # Its answers are peaks that most samples lack, so calibration sees few channels at full height.
     has_rare_peaks: ClassVar = False
     # Its answers, such as a transcript, may repeat what a sample holds.
     quotes_data: ClassVar = True
+    # The data's labels are the classes that it should predict.
+    predicts_labels: ClassVar = False
+    # It has answers all along a recording or a document, so a long one counts for several samples.
+    answers_throughout = False
     # The model writes one token after another.
     decodes = False
     # Where the task's output is one score, the value above which it says yes.
@@ -56,6 +62,7 @@ class Task:
     def __init__(self, evidence: Evidence, reason: str, *outputs: str) -> None:
         self.reason, self.outputs, self.states = reason, outputs, evidence.states
         self.classes = evidence.classes
+        self.sigmoids = {name for name in evidence.results if evidence.ends_in(name, "Sigmoid")}
         # Rows that were picked by their score change places whenever two scores are close.
         self.unordered = tuple(name for name in evidence.picked if name in evidence.results)
         others = (
@@ -69,7 +76,11 @@ class Task:
     @classmethod
     def recognise(cls, evidence: Evidence) -> Self | None:
         """The task, with its reason, if it is what the model does."""
-        return cls(evidence, "nothing in the graph or the outputs shows what the model does")
+        task = cls(evidence, "nothing in the graph or the outputs shows what the model does")
+        if seconds := evidence.batch.seconds:
+            values = max(x.size for x in evidence.results.values()) / evidence.batch.size
+            task.answers_throughout = values >= _VALUES_A_SECOND * seconds
+        return task
 
     def findings(self, want: Outputs, got: Outputs, batch: Batch) -> Iterator[Finding]:
         """The task's outputs are finite, and unless they are `unordered` equal in shape."""

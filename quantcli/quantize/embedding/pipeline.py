@@ -9,7 +9,11 @@ import onnx_ir as ir
 from quantcli.config.matching import check_patterns
 from quantcli.config.schema import Config
 from quantcli.data.batches import Batches
+from quantcli.evaluate.floor import floor_verdict
+from quantcli.evaluate.gates import judge_drift
 from quantcli.evaluate.job import Draft, Job
+from quantcli.evaluate.measure import made_up_inputs
+from quantcli.evaluate.record import Verdict
 from quantcli.fusion.prepare import prepare
 from quantcli.graph.edit import Editor, remove_unused
 from quantcli.graph.opset import raise_opset
@@ -24,13 +28,12 @@ from quantcli.quantize.plan.planner import plan_tables
 from quantcli.quantize.prepare.standard import LOOKUP, to_standard
 from quantcli.quantize.settings import resolve_settings
 from quantcli.quantize.solve.tables import solve_table
-from quantcli.runtime.made_up import made_up_batches
 from quantcli.runtime.samples import Batch
 from quantcli.runtime.seeding import is_random
-from quantcli.system.errors import ConfigError, DataError, ModelError
+from quantcli.system.errors import ConfigError, ModelError
 from quantcli.system.progress import step
 
-_POOR_SQNR_DB, _POOR_COSINE = 10.0, 0.9
+_LEAST_SQNR_DB, _POOR_COSINE = 10.0, 0.9
 _REASONS_SHOWN = 3
 _LEAN_FROM_BYTES = 128 << 20
 _CHANCE = "The model draws random numbers, so part of the measured drift is chance."
@@ -46,13 +49,13 @@ def compress(job: Job, batches: Sequence[Batch]) -> Draft:
     record = EmbeddingRecord(
         tables=tuple(x.record for x in solved.values()), skipped=plan.skipped_tables
     )
+    is_gated = bool(judge_drift(job.config.gates, None))
     return Draft(
         compressed,
-        batches or _made_up(job, compressed),
+        batches or made_up_inputs(with_lean_reference(job)),
         batches.origin if isinstance(batches, Batches) else "generated",
-        measure_drift=bool(batches),
+        verdicts=[] if is_gated else [_table_floor(record)],
         warnings=[*_lost_rows(record), *([_CHANCE] if batches and is_random(model) else [])],
-        alerts=list(_poor_tables(record)),
         sections={"embedding": record},
     )
 
@@ -102,26 +105,15 @@ def with_lean_reference(job: Job) -> Job:
     return job if lean is None else replace(job, source=replace(job.source, model=lean))
 
 
-def _made_up(job: Job, compressed: ir.Model) -> Sequence[Batch]:
-    """Something to run the result on. The float model is not loaded to find it."""
-    try:
-        return made_up_batches(compressed, job.config.seed, job.runtime)
-    except (DataError, ModelError):
-        return ()  # the report then says that the result has not been run
-
-
-def _poor_tables(record: EmbeddingRecord) -> Iterator[str]:
-    for table in record.tables:
-        if table.sqnr_db < _POOR_SQNR_DB:
-            yield (
-                f"Table {table.name!r} keeps only {table.sqnr_db:.1f} dB. Try `codec: auto`, "
-                "8 bits or a higher threshold, or exclude it."
-            )
+def _table_floor(record: EmbeddingRecord) -> Verdict:
+    """Samples reach few of a table's rows, so the worst table is judged as a whole too."""
+    worst = min(record.tables, key=lambda table: table.sqnr_db)
+    return floor_verdict("table_sqnr_db", _LEAST_SQNR_DB, worst.sqnr_db, worst.name)
 
 
 def _lost_rows(record: EmbeddingRecord) -> Iterator[str]:
     for table in record.tables:
-        if table.worst_row_cosine < _POOR_COSINE and table.sqnr_db >= _POOR_SQNR_DB:
+        if table.worst_row_cosine < _POOR_COSINE:
             place = "The block at" if table.kind == "pyramid_hash" else "Row"
             yield (
                 f"{place} {table.worst_row} of {table.name!r} has a cosine of only "

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import onnx_ir as ir
 
 from quantcli.config.quantization import Observer
-from quantcli.graph.activations import spectrum_reader
+from quantcli.graph.activations import is_angle, spectrum_reader
 from quantcli.graph.edit import is_constant, is_op
 from quantcli.graph.layers import Layer, read_layer, stored_layers
 from quantcli.graph.layers.layer import QUANTIZED, Origin, is_weight
@@ -19,6 +19,7 @@ from quantcli.targets.target import Target
 WEIGHTLESS = "it multiplies two activations, and has no weight"
 _FILTER_BANK = "it is a filter bank before a Log, which would magnify the noise in quiet bands"
 _SPECTRUM = "it gives a spectrum, whose quiet bands one scale would crush"
+_ANGLES = "it gives angles for a Sin or Cos, where a small relative error is a large one in phase"
 _NO_BLOCKS = "the target takes 4 bits only in a matrix that whole blocks divide"
 _DEFAULT_BLOCK = 32
 # Under this many weights, a decoder takes more room than the codes save.
@@ -100,6 +101,8 @@ def choose(
     spectrum = None if target.all_integer else spectrum_reader(layer.output)
     if spectrum == "Log":
         return [], _FILTER_BANK
+    if not target.all_integer and is_angle(layer.output):
+        return [], _ANGLES
     storing = replace(own, weight_bits=max(own.weight_bits, 8), activation_bits=None, at_load=True)
     if type(layer) is Layer or (why := layer.obstacle() or hidden):
         stored = stored_layers(node, why or "")

@@ -12,6 +12,7 @@ from quantcli.graph.edit import constant
 from quantcli.graph.layers import weighted_layers
 from quantcli.quantize.embedding.record import EmbeddingRecord, TableRecord
 from quantcli.quantize.plan.plan import OperatorPlan, Plan, Quantizer
+from quantcli.quantize.samples import Samples
 from quantcli.quantize.statistics.collect import Collector
 from quantcli.quantize.statistics.requests import Values
 from quantcli.system.errors import ConfigError, DataError, ModelError
@@ -27,15 +28,20 @@ _CRUSHING_RATIOS = {"Concat": 16, "Add": 256}
 _WIDEST_LOGITS = 128
 
 
-def check_draft(job: Job, plan: Plan, tables: EmbeddingRecord, has_data: bool) -> None:
+def check_draft(job: Job, plan: Plan, tables: EmbeddingRecord, samples: Samples) -> None:
     """Refuse what can be told before any statistics are collected."""
     check_not_empty(job, plan, tables)
     if not job.siblings:
         check_settings(job.config, any(x.weights.block_size for x in plan.layers), tables.tables)
-    if plan.quantizers and not has_data:
+    if plan.quantizers and not samples.fitting:
         raise DataError(
             "Activations cannot be calibrated without samples. Give --data, or quantize only the "
             "weights with `bits: {activations: float}` in a config."
+        )
+    if samples.is_single and any(quantizer.is_static for quantizer in plan.quantizers):
+        raise DataError(
+            "--data is a single sample, or near copies of one, and scales fitted to it would clip "
+            "others. Give about a hundred varied ones, or use --weight-only, which needs none."
         )
     for layer in (planned.layer for planned in plan.layers):
         for value in filter(None, (layer.weight, layer.bias)):

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 
-from quantcli.evaluate.advice import DAMAGED_BELOW_DB, FAIR_FROM_DB
+from quantcli.evaluate.floor import ALONE_DB, OF_TASK_DB
 from quantcli.evaluate.record import DriftRecord, Interval, OutputDrift
 from quantcli.reports.blocks import Block, Cell, Table, counted, number
 
@@ -19,9 +19,9 @@ _SAMPLES = {
 
 def decibels(value: float | None) -> Cell:
     """An SQNR, coloured where it is low."""
-    if value is None or value >= FAIR_FROM_DB:
+    if value is None or value >= ALONE_DB:
         return number(value, ".1f")
-    return number(value, ".1f", "warn" if value >= DAMAGED_BELOW_DB else "bad")
+    return number(value, ".1f", "warn" if value >= OF_TASK_DB else "bad")
 
 
 def span(interval: Interval | None, form: str) -> Cell:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from quantcli.evaluate.record import Change, Verdict
+from quantcli.evaluate.record import FLOOR, Change, Verdict
 from quantcli.reports.blocks import Block, Cell, Note, Table, number
 from quantcli.reports.views.drift import span
 
@@ -10,14 +10,15 @@ _BRIEF_ROWS = 4
 
 
 def blocks(gates: Sequence[Verdict], changes: Sequence[Change] | None) -> list[Block]:
-    """Failures first."""
+    """Failures first. Where the floor holds, only the full table shows it."""
     gates = sorted(gates, key=lambda gate: (gate.passed, not gate.undecided))
     failed = [gate for gate in gates if not gate.passed]
     columns = ["gate", "limit", "measured", "95% CI", "baseline", "verdict"]
     rows = [_row(gate) for gate in gates]
     used = [i for i in range(len(columns)) if any(row[i].text != "-" for row in rows)]
     rows = [[row[i] for i in used] for row in rows]
-    brief = max(_BRIEF_ROWS, min(len(failed), 2 * _BRIEF_ROWS))
+    noteworthy = sum(gate.gate != FLOOR or not gate.passed for gate in gates)
+    brief = min(noteworthy, max(_BRIEF_ROWS, min(len(failed), 2 * _BRIEF_ROWS)))
     found: list[Block] = [Table("Gates", [columns[i] for i in used], rows, brief)]
     found += [Note(f"{g.title}: {g.note}", "bad") for g in failed[:_BRIEF_ROWS] if g.note]
     if changes is not None:

@@ -1,12 +1,11 @@
-"""The first lines of a report and its last: sizes, kernels, and the verdict."""
+"""The first lines of a report: sizes, kernels and latency."""
 
 from collections import Counter
 
 from quantcli.api.report import Report
-from quantcli.evaluate.latency import is_slower
+from quantcli.evaluate.latency import is_clearly_slower
 from quantcli.evaluate.record import KernelRecord, LatencyRecord
-from quantcli.evaluate.trust import FEWEST_SAMPLES
-from quantcli.reports.blocks import Cell, Note, Tone, counted, size
+from quantcli.reports.blocks import Cell, counted, size
 
 _FILES_SHOWN = 6
 KERNEL_NAMES = {
@@ -55,7 +54,7 @@ def latency_cell(latency: LatencyRecord) -> Cell:
     if latency.spread:
         text += ", {:.2f} to {:.2f}".format(*latency.spread)
     text += f"; {latency.note})" if latency.note else ")"
-    return Cell(text, tone="warn" if is_slower(latency) else "plain")
+    return Cell(text, tone="warn" if is_clearly_slower(latency) else "plain")
 
 
 def _is_about_kernels(report: Report, kernels: KernelRecord) -> bool:
@@ -76,37 +75,3 @@ def _kernels(kernels: KernelRecord) -> Cell:
     if kernels.dynamic:
         text += ", dynamic scales"
     return Cell(text)
-
-
-def verdict(report: Report) -> Note:
-    """One line that says whether the result can be used, and where it is."""
-    failed = [gate.title for gate in report.gates if not gate.passed]
-    if failed:
-        more = f" and {len(failed) - 2} more" if len(failed) > 2 else ""
-        text = f"FAILED: {', '.join(failed[:2])}{more}."
-    else:
-        text = f"PASSED {counted(len(report.gates), 'gate')}" if report.gates else "Done"
-        text += ", WITH A WARNING." if report.alerts else "."
-    judgement, tone = fitness(report)
-    text += f" {judgement}" if judgement else ""
-    if report.written and report.candidate:
-        text += f" Wrote {report.candidate.path}" + (" (--keep-failed)." if failed else "")
-    elif report.candidate and report.command != "compare":
-        text += " No model was written."
-    return Note(text, tone)
-
-
-def fitness(report: Report) -> tuple[str, Tone]:
-    """Whether the model is fit to ship, in plain words."""
-    drift = report.drift
-    if not report.passed or report.alerts:
-        return "Not fit to ship.", "bad"
-    if report.command == "inspect":
-        return "", "good"
-    if drift is None and report.command != "fuse":
-        return "Accuracy was not measured; give data before you ship it.", "warn"
-    if report.warnings:
-        return f"Check {counted(len(report.warnings), 'warning')} before you ship it.", "warn"
-    if drift and drift.independent < FEWEST_SAMPLES and report.command != "fuse":
-        return f"Fit to ship, going by only {counted(drift.independent, 'sample')}.", "good"
-    return "Fit to ship.", "good"

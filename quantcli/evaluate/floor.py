@@ -1,0 +1,167 @@
+"""The floor: the least quality that any command lets pass, with no gate set.
+
+What could not be checked is under it too. A gate of the user's replaces it for the outputs that the
+gate judges.
+"""
+
+from collections.abc import Collection, Iterable, Iterator, Sequence
+
+import onnx_ir as ir
+
+from quantcli.evaluate.gates import verdict
+from quantcli.evaluate.record import (
+    FLOOR,
+    DriftRecord,
+    GenerationRecord,
+    Measurements,
+    OutputDrift,
+    TaskRecord,
+    Verdict,
+)
+from quantcli.graph.edit import is_op, values
+from quantcli.registry import TASKS, load
+
+# Where SQNR is all there is to go by, beside a task, and where the task's own measure leads.
+ALONE_DB, BESIDE_TASK_DB, OF_TASK_DB = 20.0, 15.0, 10.0
+# Made-up inputs are unlike real ones, so they can show only ruin. docs/benchmarks.md has the
+# figures of sound and of ruined models that this lies between.
+_RUIN_DB = 5.0
+# A sound decoder's last caches are noisy, so a state fails only if it is about all noise.
+_STATE_DB = 1.0
+# The share of ids that stay the same; and of those that are picked from near ties or made up.
+_IDS, _UNSTEADY_IDS = 0.8, 0.5
+_WORST_COSINE, _KL = 0.95, 0.15
+# Through its own cache, a decoder's KL may be this large, or so many times that of a single run.
+_CACHED_KL, _CACHED_FACTOR = 0.5, 3.0
+# What the nodes and names of a few quantizers take. Only a toy's weights save less than this.
+_OVERHEAD_BYTES = 2048
+
+_UNRUN = "the two models could not be run on made-up inputs"
+
+
+def floor_verdict(
+    measure: str, limit: float, value: float | None, output: str | None = None, note: str = ""
+) -> Verdict:
+    """Without a `value`, the `note` says why there is none."""
+    at_least = measure not in ("kl", "kl_cached", "size_ratio")
+    return verdict(FLOOR, limit, value, at_least, note, output=output, measure=measure, note=note)
+
+
+def unchecked(why: str, output: str | None = None) -> Verdict:
+    return Verdict(gate=FLOOR, passed=False, output=output, note=f"cannot be evaluated: {why}")
+
+
+def judge_floor(measured: Measurements, gated: Collection[str], is_exact: bool) -> list[Verdict]:
+    """`gated` are the outputs that the user's gates judge.
+
+    A result that `is_exact` has been checked for equal outputs, also where drift has no measure.
+    """
+    drift = measured.drift
+    if drift is None:
+        return [] if is_exact else [unchecked(_UNRUN)]
+    task = None if drift.is_made_up else measured.task
+    found = [
+        Verdict(gate="finite_outputs", passed=False, output=output.name, note=output.problem or "")
+        for output in drift.outputs
+        if output.broken
+    ]
+    results = [x for x in drift.outputs if not x.state]
+    if not is_exact and (why := _shows_nothing(drift, results)):
+        return [*found, unchecked(why)]
+    if task and not set(task.outputs) <= set(gated):
+        found += _on_task(task)
+    found += _through_cache(measured.generation, task)
+    for output in results:
+        if output.name in gated or output.broken or output.kind == "empty":
+            continue
+        if not output.problem:
+            found.append(_on_output(output, task, drift.is_made_up))
+        elif not (is_exact or _is_measured_by(task, output)):
+            found.append(unchecked(output.problem, output.name))
+    if not (measured.generation and measured.generation.cached_tokens):
+        found += _on_states(drift, gated)
+    return found
+
+
+def _shows_nothing(drift: DriftRecord, results: Sequence[OutputDrift]) -> str | None:
+    if drift.is_made_up:
+        constant = all(output.constant for output in results)
+        return "the original gives the same for all made-up inputs" if constant else None
+    if drift.blank_samples == drift.samples:
+        return "every sample is blank"
+    if all(output.kind == "empty" for output in results):
+        return "the original's outputs are empty for every sample"
+    return None
+
+
+def _is_measured_by(task: TaskRecord | None, output: OutputDrift) -> bool:
+    return task is not None and task.agreement is not None and output.name in task.outputs
+
+
+def _on_output(output: OutputDrift, task: TaskRecord | None, is_made_up: bool) -> Verdict:
+    if output.holds_ids:
+        limit = _UNSTEADY_IDS if is_made_up or output.unordered else _IDS
+        return floor_verdict("top1_agreement", limit, output.top1_agreement, output.name)
+    if output.logit_sqnr_db is not None:
+        return floor_verdict("logit_sqnr_db", _RUIN_DB, output.logit_sqnr_db, output.name)
+    if is_made_up:
+        return floor_verdict("sqnr_db", _RUIN_DB, output.sqnr_db, output.name)
+    if task is None or not task.outputs:
+        limit = ALONE_DB
+    else:
+        limit = OF_TASK_DB if output.name in task.outputs else BESIDE_TASK_DB
+    worst = output.worst_sqnr_db
+    notes = (f"its worst part, {x.where.strip()}" for x in output.parts if x.sqnr_db == worst)
+    return floor_verdict("sqnr_db", limit, worst, output.name, next(notes, ""))
+
+
+def _on_task(task: TaskRecord) -> Iterator[Verdict]:
+    if task.agreement is not None and task.interval is not None:
+        # The top of the interval, so that bad luck among few samples fails no sound model.
+        at_best = task.strict_agreement + task.interval[1] - task.agreement
+        yield floor_verdict("agreement_at_best", load(TASKS[task.name]).least_agreement, at_best)
+    if task.worst_cosine is not None:
+        yield floor_verdict("worst_cosine", _WORST_COSINE, task.worst_cosine)
+    if task.kl is not None:
+        yield floor_verdict("kl", _KL, task.kl)
+
+
+def _through_cache(record: GenerationRecord | None, task: TaskRecord | None) -> Iterator[Verdict]:
+    """No gate judges a decoder's own cache, so none replaces this."""
+    if record is None or not record.cached_tokens:
+        return
+    limit = max(_CACHED_KL, _CACHED_FACTOR * (task.kl if task and task.kl else 0))
+    why = "through its own cache, it gives NaN or infinity" if record.kl_cached is None else ""
+    yield floor_verdict("kl_cached", limit, record.kl_cached, note=why)
+
+
+def _on_states(drift: DriftRecord, gated: Collection[str]) -> Iterator[Verdict]:
+    """The worst of the states that were not fed back, whose ruin the results would not show."""
+    judged = [
+        floor_verdict("sqnr_db", _STATE_DB, x.sqnr_db, x.name)
+        for x in drift.outputs
+        if x.state and not x.fed_back and x.name not in gated and x.sqnr_db is not None
+    ]
+    if judged:
+        yield min(judged, key=lambda each: each.margin or 0)
+
+
+def size_verdict(
+    before: int, after: int, originals: Iterable[ir.Model], results: Iterable[ir.Model]
+) -> Verdict:
+    """A quantized model must not be larger than its original, in bytes."""
+    allowed = before
+    if after > before and _weight_bytes(results) < _weight_bytes(originals):
+        allowed += _OVERHEAD_BYTES
+    return floor_verdict("size_ratio", allowed / before, after / before)
+
+
+def _weight_bytes(models: Iterable[ir.Model]) -> int:
+    total = 0
+    for model in models:
+        stored = {x for x in values(model) if x.is_initializer()}
+        total += sum(x.const_value.nbytes for x in stored if x.const_value is not None)
+        for node in model.graph.all_nodes():
+            if is_op(node, "Constant") and "value" in node.attributes:
+                total += node.attributes["value"].as_tensor().nbytes
+    return total
