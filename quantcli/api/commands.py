@@ -1,6 +1,7 @@
 """The public functions: one for each command."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +21,7 @@ from quantcli.evaluate.chance import check_labels
 from quantcli.evaluate.gates import needs_data
 from quantcli.evaluate.inspection.describe import Observed, describe, observable_qparams, observe
 from quantcli.evaluate.job import Job
-from quantcli.evaluate.measure import check_original, look_at, measure
+from quantcli.evaluate.measure import check_original, look_at, made_up_inputs, measure
 from quantcli.fusion.pipeline import fuse_and_check
 from quantcli.graph.load import Source
 from quantcli.quantize.embedding.pipeline import compress, with_lean_reference
@@ -116,7 +117,10 @@ def quant_embedding(
             batches = () if data is None else open_for(job.source, data, resolved)
             check_labels(job, batches, "--data")
             draft = compress(job, batches)
-            return deliver(with_lean_reference(job), draft, keep_failed=keep_failed)
+            job = with_lean_reference(job)
+            if not batches:
+                draft = replace(draft, batches=made_up_inputs(job))
+            return deliver(job, draft, keep_failed=keep_failed)
 
     return into_folder(Path(model), {WHOLE: graph}, Path(output), inputs, resolved, write)
 

@@ -32,7 +32,7 @@ def deliver(job: Job, draft: Draft, *, keep_failed: bool = False, dry_run: bool 
         if dry_run or output is None:
             folder = stack.enter_context(working_folder(Path(tempfile.gettempdir())))
             scratch = folder / (output.path if output else job.source.path).name
-            output, dry_run = Output(scratch, output.final if output else Path()), True
+            output, dry_run = Output(scratch, scratch), True
         with step("Writing the model"):
             written = stack.enter_context(staged(model, output.path, job.source, output.data_name))
         warnings = [*draft.warnings, *written.warnings, *notes_of(batches)]

@@ -17,7 +17,7 @@ from quantcli.config.schema import Config
 from quantcli.data.companions import NAMES, beside
 from quantcli.data.listing import files_under
 from quantcli.data.open import DataSource
-from quantcli.evaluate.gates import judge_drift
+from quantcli.evaluate.gates import limits_drift
 from quantcli.graph.save import data_files_of
 from quantcli.quantize.samples import open_samples
 from quantcli.reports.formats import write_report
@@ -119,7 +119,7 @@ def _call(job: Job, step: Step, model: Path, output: Path, threads: int) -> Repo
 
 def _config_of(job: Job, step: Step) -> Config:
     """A step with no gate on drift takes the job's, which may accept more than the floor does."""
-    if judge_drift(step.config.gates, None) or step.config.tune.enabled:
+    if limits_drift(step.config.gates) or step.config.tune.enabled:
         return step.config
     whole = job.steps[-1].config.gates
     on_drift = {key: getattr(whole, key) for key in whole.model_fields_set & DRIFT_GATES}

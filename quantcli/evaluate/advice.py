@@ -81,12 +81,10 @@ def alerts(
 
 def _probable_loss(task: TaskRecord | None) -> str | None:
     """An agreement under the task's limit, which more samples may put under the floor."""
-    if task is None or task.agreement is None or task.interval is None:
+    if task is None or (at_best := task.agreement_at_best) is None:
         return None
     least = load(TASKS[task.name]).least_agreement
-    agreement = task.strict_agreement
-    at_best = agreement + task.interval[1] - task.agreement
-    if agreement >= least or not least <= at_best < (1 + least) / 2:
+    if task.strict_agreement >= least or not least <= at_best < (1 + least) / 2:
         return None
     if task.kept is not None and task.lost:
         return f"it loses {task.lost} of {task.kept + task.lost} boxes, and {task.new} are new"
@@ -122,8 +120,8 @@ def cautions(
     measured: Measurements, verdicts: Sequence[Verdict], command: str, config: Config
 ) -> Iterator[str]:
     """Reasons to trust the figures less than they look, and losses that no gate has accepted."""
-    drift, task = measured.drift, measured.task
-    if drift is None or drift.is_made_up:
+    drift, task = measured.real_drift, measured.task
+    if drift is None:
         return
     if task and task.kl is not None and config.bits.activations == 4 and command == "calibrate":
         yield (

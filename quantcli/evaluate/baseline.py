@@ -53,11 +53,6 @@ class Baseline(Measurements):
     embedding: _Tables | None = None
 
     @property
-    def real_drift(self) -> DriftRecord | None:
-        """Made-up inputs give no figure to hold a later run to."""
-        return None if self.drift is None or self.drift.is_made_up else self.drift
-
-    @property
     def was_accepted(self) -> bool:
         return self.passed and not self.alerts
 

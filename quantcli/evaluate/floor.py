@@ -18,7 +18,8 @@ from quantcli.evaluate.record import (
     TaskRecord,
     Verdict,
 )
-from quantcli.graph.edit import is_op, values
+from quantcli.graph.edit import is_op
+from quantcli.graph.storage import initializers
 from quantcli.registry import TASKS, load
 
 # Where SQNR is all there is to go by, beside a task, and where the task's own measure leads.
@@ -116,9 +117,8 @@ def _on_output(output: OutputDrift, task: TaskRecord | None, is_made_up: bool) -
 
 
 def _on_task(task: TaskRecord) -> Iterator[Verdict]:
-    if task.agreement is not None and task.interval is not None:
-        # The top of the interval, so that bad luck among few samples fails no sound model.
-        at_best = task.strict_agreement + task.interval[1] - task.agreement
+    # The top of the interval, so that bad luck among few samples fails no sound model.
+    if (at_best := task.agreement_at_best) is not None:
         yield floor_verdict("agreement_at_best", load(TASKS[task.name]).least_agreement, at_best)
     if task.worst_cosine is not None:
         yield floor_verdict("worst_cosine", _WORST_COSINE, task.worst_cosine)
@@ -159,8 +159,7 @@ def size_verdict(
 def _weight_bytes(models: Iterable[ir.Model]) -> int:
     total = 0
     for model in models:
-        stored = {x for x in values(model) if x.is_initializer()}
-        total += sum(x.const_value.nbytes for x in stored if x.const_value is not None)
+        total += sum(tensor.nbytes for _, tensor in initializers(model))
         for node in model.graph.all_nodes():
             if is_op(node, "Constant") and "value" in node.attributes:
                 total += node.attributes["value"].as_tensor().nbytes

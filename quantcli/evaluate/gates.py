@@ -55,6 +55,11 @@ def judge_drift(gates: Gates, measured: Measurements | None) -> tuple[Verdict, .
     return (*on_task, *_output_verdicts(gates, drift), *_metric_verdicts(gates, drift))
 
 
+def limits_drift(gates: Gates) -> bool:
+    """Whether any gate is on how far the outputs may change."""
+    return bool(judge_drift(gates, None))
+
+
 def needs_data(gates: Gates) -> list[str]:
     """The gates that cannot be judged without running both models."""
     names = [found.gate for found in judge_drift(gates, None)]

@@ -175,6 +175,13 @@ class TaskRecord(Record):
             return min(agreement, self.kept / (self.kept + self.lost))
         return agreement
 
+    @property
+    def agreement_at_best(self) -> float | None:
+        """The top of the 95% interval of `strict_agreement`."""
+        if self.agreement is None or self.interval is None:
+            return None
+        return self.strict_agreement + self.interval[1] - self.agreement
+
 
 class LayerKernel(Record):
     """How onnxruntime runs one weighted layer."""
@@ -277,3 +284,8 @@ class Measurements(Record):
     kernels: KernelRecord | None = None
     placement: dict[str, int] | None = None
     latency: LatencyRecord | None = None
+
+    @property
+    def real_drift(self) -> DriftRecord | None:
+        """The drift, unless it is on made-up inputs, which show only ruin."""
+        return None if self.drift is None or self.drift.is_made_up else self.drift

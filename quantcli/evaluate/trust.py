@@ -48,8 +48,8 @@ def unused_labels(measured: Measurements, batch: Batch) -> Iterator[str]:
 
 def thin_evidence(measured: Measurements) -> str | None:
     """Why the samples are no ground for a verdict, if they are not."""
-    drift, task = measured.drift, measured.task
-    if drift is None or drift.is_made_up:
+    drift, task = measured.real_drift, measured.task
+    if drift is None:
         return "there was no data"
     if (count := drift.independent) < FEWEST_SAMPLES:
         samples = "sample" if count == 1 else "samples"

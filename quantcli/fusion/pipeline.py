@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from quantcli.data.batches import Batches
 from quantcli.data.companions import Companions
 from quantcli.data.open import DataSource, open_for
-from quantcli.evaluate.gates import judge_drift, needs_data
+from quantcli.evaluate.gates import limits_drift, needs_data
 from quantcli.evaluate.job import Draft, Job
 from quantcli.evaluate.record import FLOOR, Verdict
 from quantcli.fusion.check import Reference, verified
@@ -67,7 +67,7 @@ def _verdict(job: Job, check: Check) -> Verdict:
     note = ""
     if check.status == "not_run":
         note = f"the result was NOT CHECKED against the original: {check.detail}."
-    elif check.stepwise and not judge_drift(job.config.gates, None):
+    elif check.stepwise and not limits_drift(job.config.gates):
         note = (
             f"the outputs differ by up to {check.largest_difference:.3g}, although each rewritten "
             f"part matches the original. The model amplifies any rounding: {check.detail}. "

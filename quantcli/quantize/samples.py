@@ -9,7 +9,7 @@ from quantcli.data.batches import Batches
 from quantcli.data.likeness import Sketches
 from quantcli.data.open import DataSource, open_for
 from quantcli.data.split import split, without_copies
-from quantcli.evaluate.gates import judge_drift
+from quantcli.evaluate.gates import limits_drift
 from quantcli.evaluate.job import Job
 from quantcli.evaluate.trust import FEWEST_SAMPLES, weak_data
 from quantcli.graph.load import Source
@@ -104,7 +104,7 @@ def _holdout(batches: Batches, sketches: Sketches, config: Config, states: Seque
 
     The task decides later whether a long sample counts for several, so both counts must suffice.
     """
-    tunes = config.tune.enabled and judge_drift(config.gates, None)
+    tunes = config.tune.enabled and limits_drift(config.gates)
     usual = _TUNED_HOLDOUT if tunes else config.holdout
     totals = {by_length: sketches.independent(by_length) for by_length in (False, True)}
     needed = {

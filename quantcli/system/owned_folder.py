@@ -7,6 +7,7 @@ import json
 import os
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
+from functools import cached_property
 from pathlib import Path
 
 from quantcli.system import files
@@ -143,7 +144,7 @@ class OwnedFolder:
             inside = not Path(name).is_absolute() and ".." not in Path(name).parts
             if not inside or self._detour(name) or path.is_symlink() or not path.is_file():
                 continue
-            is_input = any(files.same_file(path, each) for each in self._inputs)
+            is_input = _identity(path) in self._input_identities
             if not is_input and (digest := files.file_hash(path)) in digests:
                 owned[name] = digest
         ours = {self.path / name for name in owned}
@@ -152,6 +153,15 @@ class OwnedFolder:
             for name, digest in owned.items()
             if not _is_data_of_another(self.path / name, ours)
         }
+
+    @cached_property
+    def _input_identities(self) -> set[tuple[int, int]]:
+        """A data folder may hold very many files, so each is looked up once."""
+        found = set()
+        for path in self._inputs:
+            with suppress(OSError):
+                found.add(_identity(path))
+        return found
 
     def _record(self) -> Record:
         path = self.path / RECORD
@@ -167,6 +177,12 @@ class OwnedFolder:
                 f"{path}, the record of quantcli's own files, cannot be read. Remove it with "
                 "those files, or choose another folder for the output."
             ) from error
+
+
+def _identity(path: Path) -> tuple[int, int]:
+    """What `samefile` compares."""
+    status = path.stat()
+    return status.st_dev, status.st_ino
 
 
 def _is_graph(name: str) -> bool:

@@ -10,9 +10,8 @@ from quantcli.config.matching import check_patterns
 from quantcli.config.schema import Config
 from quantcli.data.batches import Batches
 from quantcli.evaluate.floor import floor_verdict
-from quantcli.evaluate.gates import judge_drift
+from quantcli.evaluate.gates import limits_drift
 from quantcli.evaluate.job import Draft, Job
-from quantcli.evaluate.measure import made_up_inputs
 from quantcli.evaluate.record import Verdict
 from quantcli.fusion.prepare import prepare
 from quantcli.graph.edit import Editor, remove_unused
@@ -49,12 +48,11 @@ def compress(job: Job, batches: Sequence[Batch]) -> Draft:
     record = EmbeddingRecord(
         tables=tuple(x.record for x in solved.values()), skipped=plan.skipped_tables
     )
-    is_gated = bool(judge_drift(job.config.gates, None))
     return Draft(
         compressed,
-        batches or made_up_inputs(with_lean_reference(job)),
+        batches,
         batches.origin if isinstance(batches, Batches) else "generated",
-        verdicts=[] if is_gated else [_table_floor(record)],
+        verdicts=[] if limits_drift(job.config.gates) else [_table_floor(record)],
         warnings=[*_lost_rows(record), *([_CHANCE] if batches and is_random(model) else [])],
         sections={"embedding": record},
     )

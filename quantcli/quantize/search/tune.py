@@ -2,7 +2,7 @@
 
 from collections.abc import Collection
 
-from quantcli.evaluate.gates import judge_drift
+from quantcli.evaluate.gates import limits_drift
 from quantcli.evaluate.job import Job
 from quantcli.quantize.engine import Engine
 from quantcli.quantize.record import RankRecord, TuneRecord
@@ -23,9 +23,7 @@ def tune(
 ) -> tuple[Levels, frozenset[str], TuneRecord]:
     """The levels, and the methods that they were confirmed with."""
     gates, trials = job.config.gates, Trials(engine, methods, job.config.tune.time_limit)
-    accuracy = (
-        AccuracySearch(job, samples, validation, trials) if judge_drift(gates, None) else None
-    )
+    accuracy = AccuracySearch(job, samples, validation, trials) if limits_drift(gates) else None
     ranking: dict[str, float] = {}
     levels: Levels = {}
     met, ratio = True, None
