@@ -184,3 +184,15 @@ def test_a_batchs_job_takes_a_folder(tmp_path, names, steps):
     before = inputs_hash(job)
     spoil(folder / names[-1], "q")
     assert None is not inputs_hash(job) != before
+
+
+def test_a_batch_replaces_a_jobs_earlier_folder(tmp_path):
+    export(tmp_path / "model", "model.onnx")
+    arguments, models = ["batch", str(tmp_path / "j.yaml"), "-o", str(tmp_path / "out")], []
+    for bits in (8, 16):
+        config = f"{{effort: fast, bits: {{weights: {bits}}}}}"
+        entry = f"name: a, model: model, data: text.txt, config: {config}"
+        (tmp_path / "j.yaml").write_text(f"jobs: {{{entry}}}")
+        assert CliRunner().invoke(main, arguments).exit_code == 0
+        models.append((tmp_path / "out/a/model/model.onnx").read_bytes())
+    assert models[0] != models[1]

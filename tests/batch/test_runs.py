@@ -38,6 +38,10 @@ def started(*arguments):
             process.kill()
 
 
+def hidden_in(folder):
+    return {path.name for path in folder.rglob(".*")}
+
+
 def test_each_job_gets_its_own_verdict_and_the_batch_the_worst(unbroken):
     assert unbroken.verdicts() == VERDICTS
     assert unbroken.result.exit_code == 3
@@ -49,7 +53,7 @@ def test_each_job_gets_its_own_verdict_and_the_batch_the_worst(unbroken):
     for text in (unbroken.result.stdout, *pages):
         assert "2 passed, 1 failed, 1 refused, 1 timed out" in text
     assert "\x1b" not in unbroken.result.output and "Traceback" not in unbroken.result.output
-    assert not list(unbroken.out.rglob(".quantcli-*"))
+    assert hidden_in(unbroken.out) == {".quantcli.json"}
 
 
 def test_only_jobs_that_pass_leave_a_model(unbroken):
@@ -107,7 +111,7 @@ def test_killed_midway_and_rerun_it_ends_the_same(unbroken, project):
     project.run()
     assert project.verdicts() == VERDICTS
     assert project.models() == unbroken.models()
-    assert not list(project.out.rglob(".quantcli-*"))
+    assert hidden_in(project.out) == {".quantcli.json"}
 
 
 def test_sigterm_ends_the_jobs_and_leaves_no_verdict(project):
@@ -144,7 +148,7 @@ def test_a_crash_costs_one_job_and_keep_failed_keeps_the_model(project, monkeypa
     assert set(project.models()) == {"kept"}
     # With more threads than one, runners of different sizes would round weights differently.
     assert project.outcomes()["kept"]["steps"][0]["gates"][0]["value"] == 1
-    assert not list(project.out.rglob(".quantcli-*"))
+    assert hidden_in(project.out) == {".quantcli.json"}
 
 
 def test_merged_shards_agree_with_one_run(unbroken, project):

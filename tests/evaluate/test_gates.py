@@ -125,6 +125,12 @@ def test_too_few_samples_to_decide(count, gates, undecided):
     assert any("Too few samples" in text for text in cautions(found, verdicts)) == undecided
 
 
+def test_three_samples_decide_nothing():
+    want = np.eye(4, dtype="f4")[:3]
+    (verdict,) = judge_drift(Gates(min_sqnr_db=5), drift_of([want], [1.01 * want]))
+    assert verdict.undecided
+
+
 def test_the_advice_is_what_has_not_been_tried():
     ruined = drift(OutputDrift(name="y", sqnr_db=3))
     (usual,) = damage(ruined, "calibrate", Config())

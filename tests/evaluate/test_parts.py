@@ -44,7 +44,8 @@ def test_a_ruined_part_cannot_hide_behind_a_good_total(where):
     for gates in (Gates(min_sqnr_db=20), Gates(min_cosine=0.99)):
         (verdict,) = judge_drift(gates, drift)
         assert not verdict.passed and where in verdict.note
-    assert where in damage(drift, "calibrate", Config())[0]
+    (alert,) = damage(drift, "calibrate", Config())
+    assert "y is at" in alert and f"its worst part, {where}" in alert
 
 
 def test_sound_parts_pass():

@@ -103,7 +103,9 @@ def test_a_cache_is_listed_apart_and_no_general_gate_concerns_it(tmp_path):
     report = quantcli.calibrate(source, tmp_path / "calib", tmp_path / "q.onnx", gates=gates).report
     _, cache = report.drift.outputs
     assert cache.state and cache.sqnr_db < 10
-    assert report.passed and cache.name not in [gate.output for gate in report.gates]
+    assert report.passed and not report.alerts
+    assert [gate.gate != "floor" for gate in report.gates].count(True) == 3
+    assert cache.name not in [gate.output for gate in report.gates]
 
 
 def test_a_task_that_does_not_suit_the_outputs_is_refused(tmp_path):

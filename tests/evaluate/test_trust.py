@@ -72,6 +72,7 @@ def test_blank_data_is_refused_and_checks_nothing(calibrate, x):
         calibrate(0 * x)
     report = calibrate(x, eval_data=0 * x)
     assert not report.passed and "every sample is blank" in report.alerts[0]
+    assert any("of --eval-data are blank" in text for text in report.warnings)
 
 
 def test_evaluation_data_that_calibration_saw(calibrate, x):
@@ -89,6 +90,8 @@ def test_labels_near_chance_or_of_no_use(calibrate, x):
         calibrate(x, net, eval_data=wrong)
     weak = np.where(np.arange(len(x)) % 4, np.roll(labels, 1), labels)
     assert calibrate({"x": x, "label": weak}, net).passed
+    barely = np.where(np.arange(len(x)) % 12, np.roll(labels, 1), labels)
+    assert "near chance" in calibrate({"x": x, "label": barely}, net, holdout=0.9).warnings[0]
     by_class = np.argsort(labels)
     assert calibrate({"x": x[by_class], "label": labels[by_class]}, net).passed
     assert "from 0 to 9" in calibrate({"x": x, "label": labels + 1}, net).warnings[0]

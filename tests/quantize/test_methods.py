@@ -28,9 +28,9 @@ def test_equalisation_between_convolutions_costs_no_node(tmp_path):
     weight = net.const(net.kernel(8, 32) / sizes[:, None, None])
     x = net.op("Relu", net.op("Conv", net.op("Relu", x), weight, pads=[1] * 4))
     net.output(net.project(net.op("Flatten", x), 32 * 36, 8))
-    assert gain(net, tmp_path, "equalisation") > 5
+    assert gain(net, tmp_path, "equalisation", holdout=0.125) > 5
     kinds = [kind for kind in op_types(tmp_path / "out.onnx") if not kind.endswith("Linear")]
-    assert kinds[kinds.index("Conv") :][:3] == ["Conv", "Relu", "Conv"]
+    assert kinds[:3] == ["Conv", "Relu", "Conv"]
 
 
 def test_outliers_take_a_float_path(tmp_path):

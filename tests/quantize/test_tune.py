@@ -54,8 +54,9 @@ def test_a_gate_that_holds_needs_no_search(source, tmp_path):
 
 def test_gates_that_cannot_hold_fail_with_the_closest_result(source, tmp_path):
     write_sealed(tmp_path / "out.tuned.yaml", f"# An earlier model's. {BLANK}")
+    earlier = (tmp_path / "out.tuned.yaml").read_text()
     run = calibrated(source, tmp_path, gates={"min_sqnr_db": 300}, tune=TUNE)
-    assert (tmp_path / "out.tuned.yaml").read_text().startswith("# An earlier model's")
+    assert (tmp_path / "out.tuned.yaml").read_text() == earlier
     assert not (run.report.passed or run.report.calibration.tune.met or run.output.exists())
     assert run.report.gates[0].value > 60
 
@@ -129,5 +130,7 @@ def test_the_number_of_trials_does_not_grow_with_the_layers(tmp_path, monkeypatc
     build = Trials.build
     monkeypatch.setattr(Trials, "build", lambda *given: built.append(1) or build(*given))
     run = calibrated(net, tmp_path, gates={"min_sqnr_db": 48}, tune=TUNE, effort="fast")
-    assert run.report.gates[0].passed and len(built) < 55
+    # Its layers are too small to pay for their scales.
+    assert [gate.measure for gate in run.report.gates if not gate.passed] == ["size_ratio"]
+    assert len(built) < 55
     assert run.report.calibration.tune.ranking[0].name == run.report.calibration.layers[37].name
