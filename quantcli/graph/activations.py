@@ -181,11 +181,15 @@ def spectrum_reader(value: ir.Value) -> str | None:
 
 
 def is_angle(value: ir.Value) -> bool:
-    """Whether a Sin or Cos reads `value`, as it is or scaled by a constant."""
-    for node, _ in _reads(value, None):
-        if is_op(node, "Sin", "Cos"):
-            return True
-        scales = node and is_op(node, "Mul", "Add") and any(map(is_constant, node.inputs))
-        if node and scales and is_angle(node.outputs[0]):
-            return True
-    return False
+    """Whether only Sin and Cos read `value`, as it is or after a constant scale or shift.
+
+    A value that has other readers too is an ordinary activation, as in Snake's `x + sin(x)²`.
+    """
+    readers = [node for node, _ in _reads(value, None)]
+    return bool(readers) and all(node is not None and _takes_angle(node) for node in readers)
+
+
+def _takes_angle(node: ir.Node) -> bool:
+    if is_op(node, "Mul", "Add") and any(map(is_constant, node.inputs)):
+        return is_angle(node.outputs[0])
+    return is_op(node, "Sin", "Cos")

@@ -178,6 +178,17 @@ def test_angles_stay_in_float(tmp_path):
     assert report.passed and "angles" in report.calibration.left_in_float[0].reason
 
 
+def test_a_layer_that_is_more_than_an_angle_is_quantized(tmp_path):
+    net = Net()
+    hidden = net.dense(net.input("x", ["batch", 32]), 32, 256)
+    wave = net.op("Sin", net.op("Mul", hidden, net.const(0.5)))
+    snake = net.op("Add", hidden, net.op("Mul", wave, wave))
+    net.output(net.dense(snake, 256, 32))
+    report = quantcli.calibrate(net.save(tmp_path), X, tmp_path / "q.onnx").report
+    assert report.passed and report.size_ratio < 0.35
+    assert not [left for left in report.calibration.left_in_float if "angles" in left.reason]
+
+
 def test_a_batch_fails_it_in_junit_and_its_earlier_steps_take_the_jobs_gates(tmp_path):
     tasks.regressor().save(tmp_path)
     (tmp_path / "j.yaml").write_text("""
