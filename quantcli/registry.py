@@ -1,4 +1,4 @@
-"""The targets, methods and tasks, by the names that a config uses.
+"""The targets, methods, tasks and drivers, by name.
 
 An entry is imported when it is first needed, so that checking a config loads no runtime.
 """
@@ -19,8 +19,6 @@ METHODS = {
     "channel_scales": "quantize.methods.awq:ChannelScales",
     "outliers": "quantize.methods.outliers:Outliers",
     "hadamard": "quantize.methods.hadamard:Hadamard",
-    "float_stem": "quantize.methods.float_stem:FloatStem",
-    "float_depthwise": "quantize.methods.float_depthwise:FloatDepthwise",
     "pointwise": "quantize.methods.pointwise:Pointwise",
     "bias_correction": "quantize.methods.bias_correction:BiasCorrection",
     "rounding": "quantize.methods.gptq:Gptq",
@@ -36,6 +34,12 @@ TASKS = {
     "classification": "evaluate.tasks.classification:Classification",
     "embedding": "evaluate.tasks.embedding:Embedding",
     "none": "evaluate.tasks.task:Task",
+}
+# The first that recognises a model's graphs runs them.
+DRIVERS = {
+    "generating": "model.generating:Generating",
+    "stream": "model.stream:Stream",
+    "plain": "model.driver:Driver",
 }
 
 

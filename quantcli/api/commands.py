@@ -5,33 +5,41 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from quantcli.api import together
-from quantcli.api.conclude import conclude
+from quantcli.api.conclude import conclude, described
 from quantcli.api.deliver import deliver
 from quantcli.api.folder import Outputs, into_folder
 from quantcli.api.inputs import check_not_input
-from quantcli.api.layout import WHOLE, Layout, graph_in, layout_of
 from quantcli.api.opening import PathLike, open_job
-from quantcli.api.report import ModelFile, Result
+from quantcli.api.report import Result
 from quantcli.api.tuned import tuned_config_of
 from quantcli.config.resolve import ConfigSource, resolve
 from quantcli.config.schema import Config
+from quantcli.data.batches import Batches
 from quantcli.data.open import DataSource, check_data_keys, open_for
 from quantcli.evaluate.chance import check_labels
 from quantcli.evaluate.gates import needs_data
-from quantcli.evaluate.inspection.describe import Observed, describe, observable_qparams, observe
+from quantcli.evaluate.inspection.describe import (
+    OBSERVED_RUNS,
+    Observed,
+    describe,
+    observable_qparams,
+    observe,
+)
+from quantcli.evaluate.inspection.record import InspectionRecord
 from quantcli.evaluate.job import Job
+from quantcli.evaluate.joining import joined
 from quantcli.evaluate.measure import check_original, look_at, made_up_inputs, measure
 from quantcli.fusion.pipeline import fuse_and_check
 from quantcli.graph.load import Source
+from quantcli.model.layout import WHOLE, Layout, graph_in, layout_of
+from quantcli.model.model import Model
+from quantcli.model.runner import Runner
 from quantcli.quantize.embedding.pipeline import compress, with_lean_reference
 from quantcli.quantize.methods import load_methods
 from quantcli.quantize.pipeline import quantize
 from quantcli.quantize.samples import open_samples
-from quantcli.runtime.samples import Batch
 from quantcli.runtime.session import input_specs, load
 from quantcli.system.errors import ConfigError, DataError, InputError, ModelError, did_you_mean
-from quantcli.system.files import settled
 from quantcli.system.seals import check_replaceable
 
 
@@ -57,16 +65,12 @@ def calibrate(
     layout = layout_of(Path(model), resolved.graphs)
 
     def write(outputs: Outputs) -> Result:
-        if WHOLE not in layout:
-            with together.open_jobs("calibrate", layout, outputs, resolved, has_data, inputs) as x:
-                folders = Path(model), settled(Path(output))
-                return together.calibrate(folders, x, data, eval_data, keep_failed)
-        destination = outputs[WHOLE]
-        with open_job("calibrate", layout[WHOLE], destination, resolved, has_data, inputs) as job:
+        with open_job("calibrate", model, layout, outputs, resolved, has_data, inputs) as job:
             if resolved.tune.enabled:
-                check_not_input(tuned := tuned_config_of(destination.path), inputs, resolved)
+                tuned = tuned_config_of(outputs[job.model.driver.main].path)
+                check_not_input(tuned, inputs, resolved)
                 check_replaceable(tuned)
-            samples = open_samples(job.source, resolved, data, eval_data)
+            samples = open_samples(job.model, resolved, data, eval_data)
             check_labels(job, samples.of_data, "--data")
             if eval_data is not None:
                 check_labels(job, samples.evaluation, "--eval-data")
@@ -85,7 +89,8 @@ def _check_request(config: Config, data: DataSource | None, eval_data: DataSourc
             raise config._origin.error((key,), f"has no effect {when}. Remove it.")
     if config.tune.enabled and not (needs_data(config.gates) or config.gates.max_size_ratio):
         raise ConfigError("--tune needs a gate to aim at. Add --min-sqnr or --max-size, say.")
-    needy = [k for k, x in load_methods().items() if x.needs_data and getattr(config.methods, k)]
+    asked = {k for x in (config.methods, *config.graph_methods.values()) for k, on in x if on}
+    needy = [name for name, method in load_methods().items() if method.needs_data and name in asked]
     if data is None and (config.tune.enabled or needy):
         raise DataError(
             f"{f'The method {needy[0]}' if needy else 'Tuning'} needs data. Give --data."
@@ -109,11 +114,10 @@ def quant_embedding(
     resolved = resolve(config, "quant-embedding", **settings)
     check_data_keys(resolved, data)
     has_data, inputs = data is not None, (data, config)
-
-    graph = graph_in(Path(model), resolved.graphs)
+    layout = {WHOLE: graph_in(Path(model), resolved.graphs)}
 
     def write(outputs: Outputs) -> Result:
-        with open_job("quant-embedding", graph, outputs[WHOLE], resolved, has_data, inputs) as job:
+        with open_job("quant-embedding", model, layout, outputs, resolved, has_data, inputs) as job:
             batches = () if data is None else open_for(job.source, data, resolved)
             check_labels(job, batches, "--data")
             draft = compress(job, batches)
@@ -122,7 +126,7 @@ def quant_embedding(
                 draft = replace(draft, batches=made_up_inputs(job))
             return deliver(job, draft, keep_failed=keep_failed)
 
-    return into_folder(Path(model), {WHOLE: graph}, Path(output), inputs, resolved, write)
+    return into_folder(Path(model), layout, Path(output), inputs, resolved, write)
 
 
 def fuse(
@@ -144,16 +148,15 @@ def fuse(
     if output is None and not dry_run:
         raise InputError("There is nowhere to write the model. Give -o FILE, or --dry-run.")
     check_data_keys(resolved, data)
-
-    graph = graph_in(Path(model), resolved.graphs)
+    layout = {WHOLE: graph_in(Path(model), resolved.graphs)}
 
     def write(outputs: Outputs) -> Result:
-        with open_job("fuse", graph, outputs.get(WHOLE), resolved, data is not None, inputs) as job:
+        with open_job("fuse", model, layout, outputs, resolved, data is not None, inputs) as job:
             return deliver(job, fuse_and_check(job, data), keep_failed=keep_failed, dry_run=dry_run)
 
     if output is None:
         return write({})
-    return into_folder(Path(model), {WHOLE: graph}, Path(output), inputs, resolved, write)
+    return into_folder(Path(model), layout, Path(output), inputs, resolved, write)
 
 
 def compare(
@@ -170,33 +173,28 @@ def compare(
     """
     resolved = resolve(config, "compare", **settings)
     check_data_keys(resolved, data)
-    folders = Path(reference), Path(candidate)
-    layout, theirs = _layouts(*folders, resolved.graphs)
-    if WHOLE not in layout:
-        with together.open_jobs("compare", layout, {}, resolved) as jobs:
-            others = {part: load(path) for part, path in theirs.items()}
-            for part, each in others.items():
-                _check_interfaces(jobs[part].source, each)
-            return together.compare(folders, jobs, others, data)
-    with open_job("compare", layout[WHOLE], None, resolved) as job:
-        other = load(theirs[WHOLE])
-        _check_interfaces(job.source, other)
-        batches = open_for(job.source, data, resolved)
+    layout, theirs = _layouts(Path(reference), Path(candidate), resolved.graphs)
+    with open_job("compare", reference, layout, {}, resolved) as job:
+        sources = {part: load(path) for part, path in theirs.items()}
+        for part, source in sources.items():
+            _check_interfaces(job.model.graphs[part], source)
+        other = Model.of(Path(candidate), sources, resolved.data)
+        batches = open_for(job.model.entry, data, resolved, job.model.driver.sample_inputs)
         check_labels(job, batches, "--data")
+        graphs = {part: source.model for part, source in sources.items()}
         try:
-            measured, notes = measure(job, other.model, None, batches, batches.origin)
+            measured, notes = measure(job, graphs, {}, batches, batches.origin)
         except ModelError as error:
             check_original(job, batches)
             raise ModelError(f"{other.path}: {error}") from error
-        observed, warnings = _look_inside(job, other, batches)
-        ratio = other.stored_bytes / job.source.stored_bytes
+        inspection, warnings = _look_inside(job, other, batches)
         report = conclude(
             job,
-            ModelFile(path=str(other.path), bytes=other.stored_bytes),
-            measured.model_copy(update={"size_ratio": ratio}),
+            described(other),
+            measured.model_copy(update={"size_ratio": other.stored_bytes / job.model.stored_bytes}),
             warnings=[*batches.notes, *notes, *warnings],
             preprocessing=batches.remarks,
-            inspection=describe(other.model, observed),
+            inspection=inspection,
         )
         return Result(report)
 
@@ -236,22 +234,28 @@ def _check_interfaces(reference: Source, candidate: Source) -> None:
 
 
 def _look_inside(
-    job: Job, candidate: Source, batches: Sequence[Batch]
-) -> tuple[Observed, list[str]]:
-    try:
-        return observe(
-            candidate.model, observable_qparams(candidate.model), batches, job.runtime
-        ), []
-    except ModelError as error:
-        return {}, [f"The error of each layer could not be measured. {error}"]
+    job: Job, candidate: Model, batches: Batches
+) -> tuple[InspectionRecord | None, list[str]]:
+    """Each layer's own error, on what its graph is fed while the original runs."""
+    few = batches[:OBSERVED_RUNS]
+    fed = job.model.driver.fed(lambda: Runner.load(job.model, job.runtime).sessions, few)
+    records, warnings = {}, []
+    for part, source in candidate.graphs.items():
+        observed: Observed = {}
+        try:
+            qparams = observable_qparams(source.model)
+            observed = observe(source.model, qparams, fed[part], job.runtime)
+        except ModelError as error:
+            warnings.append(f"The error of each layer could not be measured. {error}")
+        records[part] = describe(source.model, observed)
+    return joined(candidate, records), warnings
 
 
 def inspect(model: PathLike, **settings: Any) -> Result:
     """Describe `model`, even one that this onnxruntime cannot load."""
     resolved = resolve(None, "inspect", **settings)
-    if WHOLE not in (layout := layout_of(Path(model), resolved.graphs)):
-        with together.open_jobs("inspect", layout, {}, resolved) as jobs:
-            return together.inspect(Path(model), jobs)
-    with open_job("inspect", layout[WHOLE], None, resolved) as job:
-        (measured, warnings), found = look_at(job), describe(job.source.model)
-        return Result(conclude(job, None, measured, warnings=warnings, inspection=found))
+    with open_job("inspect", model, layout_of(Path(model), resolved.graphs), {}, resolved) as job:
+        measured, warnings = look_at(job)
+        records = {part: describe(source.model) for part, source in job.model.graphs.items()}
+        inspection = joined(job.model, records)
+        return Result(conclude(job, None, measured, warnings=warnings, inspection=inspection))

@@ -21,12 +21,22 @@ from quantcli.evaluate.privacy import without_samples
 from quantcli.evaluate.record import SCHEMA_VERSION, KernelRecord, Measurements, Verdict
 from quantcli.evaluate.trust import on_evidence
 from quantcli.graph.edit import opset
-from quantcli.quantize.record import CalibrationRecord
+from quantcli.model.model import Model
+from quantcli.quantize.record import CalibrationRecord, TuneRecord
 
 _ONLY_WHILE_TUNING = (
     "The gates held on the samples that --tune searched on, but not on new ones. "
     "Give more --data, or tune for a stricter limit."
 )
+
+
+def described(model: Model, hashed: bool = False) -> ModelFile:
+    return ModelFile(
+        path=str(model.path),
+        bytes=model.stored_bytes,
+        opset=max(opset(source.model) for source in model.graphs.values()),
+        digest=model.digest() if hashed else None,
+    )
 
 
 def conclude(
@@ -35,7 +45,6 @@ def conclude(
     measured: Measurements,
     verdicts: Sequence[Verdict] = (),
     warnings: Sequence[str] = (),
-    reference: ModelFile | None = None,
     **sections: Any,
 ) -> Report:
     """Judge `measured`. `verdicts` and the rest are the command's own additions."""
@@ -46,13 +55,7 @@ def conclude(
         "command": job.command,
         "config": config_as_json(job.config),
         "versions": VERSIONS,
-        "reference": reference
-        or ModelFile(
-            path=str(job.source.path),
-            bytes=job.source.stored_bytes,
-            opset=opset(job.source.model),
-            digest=job.source.digest() if measured.size_ratio is not None else None,
-        ),
+        "reference": described(job.model, hashed=measured.size_ratio is not None),
         **dict(measured),
     }
     now = Baseline(**facts, embedding=sections.get("embedding"))
@@ -70,9 +73,10 @@ def conclude(
         warnings = [*warnings, *advice.slowness(latency, job.command, job.config)]
     if measured.kernels and (calibration := sections.get("calibration")):
         warnings = [*warnings, *_simulated(calibration, measured.kernels)]
-        failed = not all(x.passed for x in judge_drift(job.config.gates, measured))
-        if failed and calibration.tune and calibration.tune.met:
-            warnings = [*warnings, _ONLY_WHILE_TUNING]
+    if (calibration := sections.get("calibration")) and calibration.tune:
+        tune = _with_verdict(calibration.tune, gates)
+        sections["calibration"] = calibration.model_copy(update={"tune": tune})
+        warnings = [*warnings, *_why_unmet(tune, job, measured)]
     if has_data and measured.kernels is None and not measured.placement:
         warnings = [*warnings, f"The kernels in use under {job.device.provider} are unknown."]
     return Report(
@@ -106,6 +110,25 @@ def _judged(job: Job, now: Baseline, own: Sequence[Verdict]) -> tuple[list[Verdi
     if is_exact and not on_drift:  # equal outputs take no statistics to show
         thin = None
     return [*on_drift, *on_model, *judge_floor(now, gated, is_exact), *own], thin
+
+
+def _with_verdict(tune: TuneRecord, gates: Sequence[Verdict]) -> TuneRecord:
+    """Only the written model, on the held-out samples, says whether tuning met the gates."""
+    if all(gate.passed for gate in gates):
+        return tune.model_copy(update={"met": True, "conflict": ()})
+    return tune.model_copy(update={"met": False})
+
+
+def _why_unmet(tune: TuneRecord, job: Job, measured: Measurements) -> Iterator[str]:
+    if len(tune.conflict) > 1:
+        yield (
+            f"The gates {' and '.join(tune.conflict)} conflict: --tune found no model that meets "
+            "them together. Loosen one."
+        )
+    elif tune.conflict:
+        yield f"--tune found no model that meets {tune.conflict[0]}. Loosen it."
+    elif not tune.timed_out and not all(x.passed for x in judge_drift(job.config.gates, measured)):
+        yield _ONLY_WHILE_TUNING
 
 
 def _simulated(calibration: CalibrationRecord, kernels: KernelRecord) -> Iterator[str]:

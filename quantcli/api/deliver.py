@@ -1,9 +1,7 @@
 """The end of every command that writes a model: stage, run, measure, judge, then commit."""
 
-import tempfile
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
-from pathlib import Path
 
 from quantcli.api.conclude import conclude
 from quantcli.api.report import ModelFile, Report, Result
@@ -12,73 +10,87 @@ from quantcli.config.schema import Config
 from quantcli.data.open import notes_of, remarks_of
 from quantcli.evaluate.floor import size_verdict
 from quantcli.evaluate.job import Draft, Job, Output
-from quantcli.evaluate.measure import check_original, measure, try_out
+from quantcli.evaluate.measure import Files, check_original, measure, try_out
 from quantcli.evaluate.record import Measurements
+from quantcli.evaluate.staging import staged_graphs
 from quantcli.graph.edit import opset
-from quantcli.graph.save import staged
+from quantcli.graph.save import Staged
 from quantcli.runtime.samples import Batch
 from quantcli.system.errors import ModelError, QuantcliError
 from quantcli.system.progress import step
-from quantcli.system.scratch import working_folder
 from quantcli.system.seals import set_aside_unsealed
 from quantcli.system.signals import uninterrupted
 
 
 def deliver(job: Job, draft: Draft, *, keep_failed: bool = False, dry_run: bool = False) -> Result:
-    """Write the draft's model and any tuned config to the job's output, if it passes."""
-    model, batches = draft.model, draft.batches
+    """Write the draft's graphs and any tuned config to the job's outputs, if they pass."""
+    dry_run = dry_run or not job.outputs
     with ExitStack() as stack:
-        output = job.output
-        if dry_run or output is None:
-            folder = stack.enter_context(working_folder(Path(tempfile.gettempdir())))
-            scratch = folder / (output.path if output else job.source.path).name
-            output, dry_run = Output(scratch, scratch), True
         with step("Writing the model"):
-            written = stack.enter_context(staged(model, output.path, job.source, output.data_name))
-        warnings = [*draft.warnings, *written.warnings, *notes_of(batches)]
-        measured, notes = Measurements(), list[str]()
-        try:
-            measured, notes = _measured(job, draft, written.path)
-        except ModelError as error:
-            if all(verdict.passed for verdict in draft.verdicts):
-                raise _blame(job, batches, error) from error
-            warnings.append(str(error))
-        verdicts = list(draft.verdicts)
-        if job.command != "fuse":  # which is for speed, and loses nothing
-            sizes = job.source.stored_bytes, written.stored_bytes
-            verdicts.append(size_verdict(*sizes, [job.source.model], [model]))
-        size_ratio = written.stored_bytes / job.source.stored_bytes
-        path = str(job.output.final) if job.output else ""
-        report = conclude(
-            job,
-            ModelFile(path=path, bytes=written.stored_bytes, opset=opset(model)),
-            measured.model_copy(update={"size_ratio": size_ratio}),
-            verdicts,
-            [*warnings, *notes],
-            preprocessing=tuple(dict.fromkeys([*draft.remarks, *remarks_of(batches)])),
-            **draft.sections,
-        )
+            written = stack.enter_context(staged_graphs(job, draft.graphs, is_trial=dry_run))
+        report = _judge(job, draft, written)
         if dry_run or not (report.passed or keep_failed):
             return Result(report)
         with uninterrupted():
-            written.commit()
+            for each in written.values():
+                each.commit()
             if draft.tuned:
-                report = _with_tuned_config(report, draft.tuned, output)
+                report = _with_tuned_config(report, draft.tuned, job.outputs[job.model.driver.main])
         return Result(report.model_copy(update={"written": True}))
 
 
-def _measured(job: Job, draft: Draft, path: Path) -> tuple[Measurements, list[str]]:
-    """The result at `path` beside the original; and what the data lacks."""
+def _judge(job: Job, draft: Draft, written: Mapping[str, Staged]) -> Report:
+    batches, verdicts = draft.batches, list(draft.verdicts)
+    warnings = [*draft.warnings, *(text for x in written.values() for text in x.warnings)]
+    warnings += notes_of(batches)
+    measured, notes = Measurements(), list[str]()
+    try:
+        measured, notes = _measured(job, draft, {part: x.path for part, x in written.items()})
+    except ModelError as error:
+        if all(verdict.passed for verdict in verdicts):
+            raise _blame(job, batches, error) from error
+        warnings.append(str(error))
+    before, after = job.model.stored_bytes, sum(x.stored_bytes for x in written.values())
+    if job.command != "fuse":  # which is for speed, and loses nothing
+        originals = [source.model for source in job.model.graphs.values()]
+        verdicts.append(size_verdict(before, after, originals, draft.graphs.values()))
+    return conclude(
+        job,
+        ModelFile(path=_final_path(job), bytes=after, opset=max(map(opset, draft.graphs.values()))),
+        measured.model_copy(update={"size_ratio": after / before}),
+        verdicts,
+        [*warnings, *notes],
+        preprocessing=tuple(dict.fromkeys([*draft.remarks, *remarks_of(batches)])),
+        **draft.sections,
+    )
+
+
+def _final_path(job: Job) -> str:
+    """The result's file, or its folder if the original's path is one."""
+    if not job.outputs:
+        return ""
+    path = job.outputs[job.model.driver.main].final
+    for _ in job.source.path.relative_to(job.model.path).parts:
+        path = path.parent
+    return str(path)
+
+
+def _measured(job: Job, draft: Draft, files: Files) -> tuple[Measurements, list[str]]:
+    """The result in `files` beside the original; and what the data lacks."""
     batches = draft.batches
     if not draft.runnable:
         return Measurements(), []
     if not (batches and draft.measure_drift):
-        return try_out(job, draft.model, path, batches), []
+        return try_out(job, draft.graphs, files, batches), []
     if not (draft.rounded and job.device.is_cpu):
-        return measure(job, draft.model, path, batches, draft.origin, draft.task)
-    ran = try_out(job, draft.model, path, batches)
-    measured, notes = measure(job, draft.rounded, None, batches, draft.origin, draft.task)
-    return measured.model_copy(update={"kernels": ran.kernels, "latency": ran.latency}), notes
+        return measure(job, draft.graphs, files, batches, draft.origin, draft.task)
+    ran = try_out(job, draft.graphs, files, batches)
+    measured, notes = measure(job, draft.rounded, {}, batches, draft.origin, draft.task)
+    update: dict[str, object] = {"kernels": ran.kernels, "latency": ran.latency}
+    if measured.generation:  # whose times are not those of the written graphs
+        untimed = {"prefill": None, "decode": None}
+        update["generation"] = measured.generation.model_copy(update=untimed)
+    return measured.model_copy(update=update), notes
 
 
 def _with_tuned_config(report: Report, config: Config, output: Output) -> Report:

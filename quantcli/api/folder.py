@@ -5,7 +5,6 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from pathlib import Path
 
 from quantcli.api.inputs import files_read, named_inputs
-from quantcli.api.layout import Layout, all_graphs
 from quantcli.api.loader_files import data_name, declare_external_data, loader_files, module_folders
 from quantcli.api.report import FolderRecord, LeftOut, Result
 from quantcli.api.tuned import tuned_config_of
@@ -13,6 +12,7 @@ from quantcli.config.schema import Config
 from quantcli.data.companions import CONFIG
 from quantcli.evaluate.job import Output
 from quantcli.graph.load import read
+from quantcli.model.layout import Layout, all_graphs
 from quantcli.system import files
 from quantcli.system.errors import InputError
 from quantcli.system.owned_folder import RECORD, OwnedFolder

@@ -2,13 +2,11 @@
 
 import os
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import replace
 from importlib import import_module
 from pathlib import Path
 
-import onnx_ir as ir
 from threadpoolctl import ThreadpoolController
 
 from quantcli.api.inputs import check_not_input
@@ -19,10 +17,10 @@ from quantcli.evaluate.job import Job, Output
 from quantcli.evaluate.metric import load_metrics
 from quantcli.graph.load import Source
 from quantcli.graph.save import check_destination
-from quantcli.graph.symbols import Dim, dimensions
+from quantcli.model.layout import Layout
+from quantcli.model.opening import open_model
 from quantcli.runtime.providers import CPU, PLUGINS, provider_named
-from quantcli.runtime.session import Runtime, check_starts, load
-from quantcli.runtime.states import name_states
+from quantcli.runtime.session import Runtime, check_starts
 from quantcli.system.errors import ConfigError, did_you_mean
 from quantcli.system.files import check_writable, settled
 from quantcli.system.progress import step
@@ -35,17 +33,18 @@ PathLike = str | os.PathLike[str]
 def open_job(
     command: str,
     model: PathLike,
-    output: Output | None,
+    layout: Layout,
+    outputs: Mapping[str, Output],
     config: Config,
     has_data: bool = True,
     inputs: Iterable[object] = (),
 ) -> Iterator[Job]:
-    """Load `model` and check the request. Inside the block, `threads` limits numpy too.
+    """Load the graphs of `model` and check the request. In the block, `threads` limits numpy too.
 
-    `inputs` are the caller's data and config arguments, which `output` must not replace.
+    `inputs` are the caller's data and config arguments, which `outputs` must not replace.
     """
     started = time.monotonic()
-    foreign = config.target if target_named(config.target).is_foreign else None
+    foreign = config.target if target_named(config.target).provider else None
     provider = provider_named(config.provider, config.provider_library)
     if provider == CPU and config.provider_options:
         raise config._origin.error(("provider_options",), "has no effect on the CPU. Remove it.")
@@ -61,18 +60,16 @@ def open_job(
     if baseline is None and "tolerance" in gates.model_fields_set:
         raise ConfigError("gates.tolerance has no effect without a baseline. Add --baseline.")
     with step("Reading the model"):
-        source = _with_shapes(load(Path(model)), config)
-    if output is not None:
-        check_destination(output.path, source)
-        check_not_input(output.path, (model, *inputs), config)
+        opened = open_model(Path(model), layout, config)
+    for part, output in outputs.items():
+        check_destination(output.path, opened.graphs[part])
+        check_not_input(output.path, (layout[part], *inputs), config)
     if config.cache:
         check_writable(settled(config.cache) / "statistics")
-    _check_output_names(config, source)
-    _check_states(config, source)
-    name_states(source.model, config.data.states)
+    _check_output_names(config, opened.main)
     metrics = load_metrics(gates)
     with _blas_limit(command, config):
-        yield Job(command, config, source, output, runtime, device, metrics, baseline, started)
+        yield Job(command, config, opened, outputs, runtime, device, metrics, baseline, started)
 
 
 def _blas_limit(command: str, config: Config) -> AbstractContextManager[object]:
@@ -84,7 +81,8 @@ def _blas_limit(command: str, config: Config) -> AbstractContextManager[object]:
     threads = 1 if command == "calibrate" else config.threads
     if not threads:
         return nullcontext()
-    if command == "calibrate" and (config.effort != "fast" or config.methods.model_fields_set):
+    names_methods = config.methods.model_fields_set or config.graph_methods
+    if command == "calibrate" and (config.effort != "fast" or names_methods):
         import_module("scipy.linalg")  # its own copy of BLAS can be limited only once loaded
     pools = ThreadpoolController()
     counts = [pool["num_threads"] for pool in pools.select(user_api="blas").info()]
@@ -103,37 +101,3 @@ def _check_output_names(config: Config, source: Source) -> None:
             hint = did_you_mean(name, known) or f" It has {', '.join(known[:10])}."
             message = f"the model has no output {name!r}.{hint}"
             raise config._origin.error(("gates", *keys), message)
-
-
-def _with_shapes(source: Source, config: Config) -> Source:
-    """Fix the inputs that the config names, and whatever shares a symbol with them."""
-    inputs, symbols = (
-        {value.name or "": value for value in source.model.graph.inputs},
-        dict[Dim, Dim](),
-    )
-    for name, sizes in config.shapes.items():
-        if name not in inputs:
-            hint = did_you_mean(name, list(inputs)) or f" It has {', '.join(list(inputs)[:10])}."
-            raise config._origin.error(("shapes", name), f"the model has no such input.{hint}")
-        dims = dimensions(inputs[name])
-        dims = [None] * len(sizes) if dims is None else dims
-        for dim, size in zip(dims, sizes, strict=False):
-            known = symbols.setdefault(dim, size) if isinstance(dim, str) else dim
-            if len(dims) != len(sizes) or known not in (None, size):
-                message = f"does not fit {inputs[name].shape}, or another shape. Change it."
-                raise config._origin.error(("shapes", name), message)
-        inputs[name].shape = ir.Shape(sizes)
-    for value in (*inputs.values(), *source.model.graph.outputs) if symbols else ():
-        if (dims := dimensions(value)) is not None:
-            value.shape = ir.Shape(symbols.get(dim, dim) for dim in dims)
-    return replace(source, has_new_shapes=bool(config.shapes))
-
-
-def _check_states(config: Config, source: Source) -> None:
-    graph = source.model.graph
-    for fed, made in config.data.states.items():
-        for name, kind, values in ((fed, "input", graph.inputs), (made, "output", graph.outputs)):
-            if name not in (known := [value.name or "" for value in values]):
-                hint = did_you_mean(name, known) or f" It has {', '.join(known[:10])}."
-                message = f"the model has no {kind} {name!r}.{hint}"
-                raise config._origin.error(("data", "states", fed), message)

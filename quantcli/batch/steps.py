@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import Any
 
 import quantcli
-from quantcli.api.layout import graph_in
 from quantcli.api.report import Report
 from quantcli.api.tuned import tuned_config_of, write_tuned_config
 from quantcli.batch.job import MODEL, REPORT_FORMATS, Job, Step
@@ -19,11 +18,12 @@ from quantcli.data.listing import files_under
 from quantcli.data.open import DataSource
 from quantcli.evaluate.gates import limits_drift
 from quantcli.graph.save import data_files_of
+from quantcli.model.layout import layout_of
+from quantcli.model.opening import open_model
 from quantcli.quantize.samples import open_samples
 from quantcli.reports.formats import write_report
 from quantcli.reports.views.verdict import last_line
 from quantcli.runtime.session import load
-from quantcli.runtime.states import name_states
 from quantcli.system.files import file_hash
 from quantcli.system.owned_folder import RECORD
 from quantcli.system.scratch import working_folder
@@ -102,9 +102,8 @@ def _call(job: Job, step: Step, model: Path, output: Path, threads: int) -> Repo
     fits = [each for each in job.steps if each.command == "calibrate"]
     if fits and job.data and not job.eval_data and step.command != "calibrate":
         config = fits[0].config
-        source = load(graph_in(job.model, config.graphs))
-        name_states(source.model, config.data.states)
-        measured_on = open_samples(source, config, job.data, None).evaluation
+        opened = open_model(job.model, layout_of(job.model, config.graphs), config)
+        measured_on = open_samples(opened, config, job.data, None).evaluation
     if step.command == "compare":
         assert measured_on is not None
         return quantcli.compare(job.model, model, measured_on, **options).report

@@ -1,6 +1,6 @@
 """Every key takes effect or is an error: the checks that span several keys, or the command."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from quantcli.config.base import Section, merged
 from quantcli.config.operators import STORED, TABLE_KINDS, TABLES, WEIGHTED
@@ -8,6 +8,7 @@ from quantcli.config.quantization import Bits, LayerSettings, Observer
 from quantcli.config.schema import Config
 from quantcli.config.yaml_file import Keys
 from quantcli.targets import target_named
+from quantcli.targets.scheme import FLOAT, Scheme
 
 Faults = Iterator[tuple[Keys, str]]
 
@@ -201,27 +202,43 @@ def _target_faults(config: Config) -> Faults:
     if config.target == Config().target:  # which takes everything, and is slow to import
         return
     target, name = target_named(config.target), f"the target {config.target}"
-    if config.activation_scales == "dynamic" and "dynamic" not in target.activations:
+    if config.activation_scales == "dynamic" and not any(x.dynamic for x in target.schemes):
         yield ("activation_scales",), f"{name} has no dynamic scales. Remove it."
-    if target.all_integer and config.float_type == "float16" and config.bits.weights != "float":
+    quantizes = config.bits.weights != "float"
+    if config.float_type == "float16" and quantizes and FLOAT not in target.schemes:
         yield ("float_type",), f"{name} leaves nothing in float. Remove it, or add --bits float."
-    if target.is_foreign and config.gates.max_latency_ratio:
+    if target.provider and config.gates.max_latency_ratio:
         yield ("gates", "max_latency_ratio"), f"{name} cannot be timed on this machine. Remove it."
+    block_sizes = sorted({size for x in target.schemes.values() for size in x.block_sizes})
+    takes = {
+        "codec": target.tables == "decoder",
+        "decode_at_load": any(scheme.at_load for scheme in target.schemes),
+    }
     for keys, layer in _layers(config):
-        bits = merged(config, layer).bits
-        sides = {"weights": (*target.weight_bits, "float"), "activations": target.activations}
-        for side, allowed in sides.items():
-            if getattr(bits, side) not in allowed and bits.weights != "float":
-                listed = " or ".join(map(str, allowed))
-                yield (*keys, "bits"), f"{name} takes {side} of {listed} only. Change one."
-        if target.block_sizes and bits.weights == 4 and bits.activations != "float":
-            yield (*keys, "bits"), f"{name} takes 4 bits for weights alone. Add --weight-only."
-        if target.block_sizes and layer.block_size not in (None, *target.block_sizes):
-            listed = " or ".join(map(str, target.block_sizes))
+        if fault := _width_fault(merged(config, layer).bits, list(target.schemes)):
+            yield (*keys, "bits"), f"{name} takes {fault}"
+        if block_sizes and layer.block_size not in (None, *block_sizes):
+            listed = " or ".join(map(str, block_sizes))
             yield (*keys, "block_size"), f"{name} takes blocks of {listed} only. Change it."
-        for key in ("codec", "decode_at_load") if target.is_foreign else ():
-            if getattr(layer, key) not in (None, getattr(Config(), key)):
+        for key, has_effect in takes.items():
+            if not has_effect and getattr(layer, key) not in (None, getattr(Config(), key)):
                 yield (*keys, key), f"has no effect for {name}. Remove it."
+
+
+def _width_fault(bits: Bits, schemes: Sequence[Scheme]) -> str | None:
+    """What a target with these schemes takes instead of `bits`, and the remedy."""
+    if bits.weights == "float":
+        return None
+    pairs = [(x.weight_bits, x.activation_bits or "float") for x in schemes if x != FLOAT]
+    weights = sorted({weight for weight, _ in pairs})
+    activations = list(dict.fromkeys(activation for _, activation in pairs))
+    if bits.weights not in weights:
+        return f"weights of {' or '.join(map(str, weights))} or float only. Change one."
+    if bits.activations not in activations:
+        return f"activations of {' or '.join(map(str, activations))} only. Change one."
+    if (bits.weights, bits.activations) not in pairs:
+        return f"{bits.weights} bits for weights alone. Add --weight-only."
+    return None
 
 
 def _activation_faults(config: Config) -> Faults:

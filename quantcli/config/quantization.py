@@ -85,7 +85,7 @@ else:
 
 
 class Tune(Section):
-    """The search for the fewest layers to raise until the gates hold."""
+    """The search for the cheapest schemes with which all gates hold."""
 
     enabled: bool = False
     time_limit: Annotated[float, Field(gt=0)] = 600.0

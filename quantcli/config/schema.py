@@ -10,6 +10,7 @@ from quantcli.config.base import Misfit, Section
 from quantcli.config.data import Data
 from quantcli.config.fusion import Fusion
 from quantcli.config.gates import Gates
+from quantcli.config.migration import migrated
 from quantcli.config.operators import BY_LOWER_CASE, OPERATORS, from_paddle, operator_name
 from quantcli.config.quantization import (
     Bits,
@@ -63,6 +64,10 @@ class Config(Section):
     """Sections by operator type; in a file they stand at the top level."""
     overrides: tuple[Override, ...] = ()
     methods: Methods = Methods()
+    graph_methods: dict[str, Methods] = Field(default_factory=dict)
+    """For a model of several graphs: changes to `methods`, by a graph's file name."""
+    float_layers: bool | None = None
+    """A few layers may leave integer kernels, for speed or accuracy. Unless set, at `balanced`."""
     tune: Tune = Tune()
     max_samples: Annotated[int, Field(ge=1)] | None = None
     holdout: Annotated[float, Field(ge=0, lt=1)] = 0.125
@@ -82,6 +87,11 @@ class Config(Section):
     """The file of a plugin provider that is not installed as a Python package."""
 
     _origin: Origin = PrivateAttr(default=Origin())
+
+    @model_validator(mode="before")
+    @classmethod
+    def _migrate(cls, given: Any) -> Any:
+        return migrated(given) if isinstance(given, Mapping) else given
 
     @model_validator(mode="before")
     @classmethod

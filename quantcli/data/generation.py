@@ -1,14 +1,15 @@
 """How a model generates, as the files beside it say: its first tokens, its last, and their text."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
-from typing import Any
+from typing import Any, overload
 
 import numpy as np
 
 from quantcli.config.data import Data
+from quantcli.data.batches import Batches, samples_in
 from quantcli.data.companions import (
     CONFIG,
     GENAI_CONFIG,
@@ -18,6 +19,7 @@ from quantcli.data.companions import (
     read_settings,
 )
 from quantcli.data.tokenizer import Tokenizer
+from quantcli.numerics.arrays import Array
 from quantcli.runtime.decoding import ENCODER, Generator, State
 from quantcli.runtime.samples import Batch
 from quantcli.system.errors import DataError, ModelError
@@ -103,11 +105,46 @@ def token_ids(batch: Batch) -> list[int]:
     return found
 
 
-def one_by_one(batches: Sequence[Batch]) -> Iterator[Batch]:
-    for batch in batches:
-        for index in range(batch.size):
-            feeds = {
-                name: x[index : index + 1] if x.shape[:1] == (batch.size,) else x
-                for name, x in batch.feeds.items()
-            }
-            yield replace(batch, feeds=feeds, size=1, source=batch.source_of(index), labels=None)
+class OneByOne(Sequence[Batch]):
+    """Each sample of some batches as a batch of its own, which `prepare` may change."""
+
+    def __init__(
+        self, batches: Sequence[Batch], prepare: Callable[[Batch], Batch] = lambda batch: batch
+    ) -> None:
+        self._batches, self._prepare = batches, prepare
+        # For each sample, the recording that it is cut from, if the reader knows.
+        self.clips: Array | None = None
+        if isinstance(batches, Batches):
+            sizes = [samples_in(group) for group in batches.groups]
+            self.clips = None if batches.clips is None else np.repeat(batches.clips, sizes)
+        else:
+            sizes = [batch.size for batch in batches]
+        self._places = [(index, row) for index, size in enumerate(sizes) for row in range(size)]
+
+    def __len__(self) -> int:
+        return len(self._places)
+
+    @overload
+    def __getitem__(self, index: int) -> Batch: ...
+
+    @overload
+    def __getitem__(self, index: slice) -> list[Batch]: ...
+
+    def __getitem__(self, index: int | slice) -> Batch | list[Batch]:
+        if isinstance(index, slice):
+            return [self[each] for each in range(len(self))[index]]
+        batch, row = self._places[index]
+        return self._sample(self._batches[batch], row)
+
+    def __iter__(self) -> Iterator[Batch]:
+        return (self._sample(batch, row) for batch in self._batches for row in range(batch.size))
+
+    def _sample(self, batch: Batch, row: int) -> Batch:
+        feeds = {
+            name: x[row : row + 1] if x.shape[:1] == (batch.size,) else x
+            for name, x in batch.feeds.items()
+        }
+        source = batch.source_of(row)
+        return self._prepare(
+            replace(batch, feeds=feeds, size=1, source=source, sources=(), labels=None)
+        )

@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from quantcli.data.batches import Batches, Group, Part
 from quantcli.data.fit import Fitted
-from quantcli.data.generation import Generation, one_by_one
+from quantcli.data.generation import Generation, OneByOne
 from quantcli.data.piece import Rows, array_piece
 from quantcli.graph import storage
 from quantcli.numerics.arrays import Array
@@ -43,7 +43,7 @@ def record_steps(
     groups: dict[str, list[Group]] = {DECODER: [], CACHED_DECODER: []}
     total = 0
     with step("Following the float model's decoding", batches.samples) as advance:
-        for batch in one_by_one(batches):
+        for batch in OneByOne(batches):
             kept: dict[int, _Kept] = {}
             runs = [
                 (generator.part_for(bool(state.tokens)), generator.feeds(ids, state))

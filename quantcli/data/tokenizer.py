@@ -40,8 +40,6 @@ def tokenizer_path(root: Path, settings: Data, companions: Companions) -> Path:
 
 
 class Tokenizer:
-    """Settings are changed in the JSON, which versions 0 and 1 of the library have in common."""
-
     def __init__(self, path: Path, settings: Data, fixed: int | None, truncates: bool) -> None:
         wanted = settings.text.max_length
         if fixed and wanted and wanted > fixed:
@@ -59,13 +57,8 @@ class Tokenizer:
             }
             truncation = _TRUNCATION | usual | (saved.get("truncation") or {})
             self._length = truncation["max_length"] = wanted or fixed or truncation["max_length"]
-            loaded = library.from_str(
-                json.dumps(
-                    saved | {"padding": None, "truncation": truncation if truncates else None}
-                )
-            )
-            self._compiled = hasattr(loaded, "compile")
-            self._tokenizer = loaded.compile() if self._compiled else loaded
+            changed = {"padding": None, "truncation": truncation if truncates else None}
+            self._tokenizer = library.from_str(json.dumps(saved | changed))
             padding = saved.get("padding") or {}
             self.side = extra.get("padding_side", padding.get("direction", "right")).lower()
             named = [extra.get(key) for key in ("pad_token", "eos_token")]
@@ -106,8 +99,7 @@ class Tokenizer:
     def _tokenized(self, line: Line) -> Any:
         # macOS stores an accent apart from its letter, which most vocabularies do not.
         given = (line.text,) if isinstance(line.text, str) else line.text
-        composed = tuple(unicodedata.normalize("NFC", text) for text in given)
-        texts = (composed,) if self._compiled and len(composed) > 1 else composed
+        texts = [unicodedata.normalize("NFC", text) for text in given]
         try:
             return self._tokenizer.encode(*texts)
         except Exception as error:

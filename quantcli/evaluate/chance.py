@@ -13,10 +13,10 @@ import numpy as np
 
 from quantcli.evaluate import classes
 from quantcli.evaluate.job import Job
-from quantcli.evaluate.outputs import Results
 from quantcli.evaluate.tasks import recognise
 from quantcli.evaluate.tasks.evidence import Evidence
 from quantcli.evaluate.trust import FEWEST_SAMPLES, NEAR_CHANCE
+from quantcli.model.outputs import Results
 from quantcli.numerics.arrays import Array
 from quantcli.runtime.samples import Batch
 from quantcli.runtime.session import Session
@@ -78,7 +78,7 @@ class _Score:
 
 def check_labels(job: Job, batches: Sequence[Batch], flag: str) -> None:
     """Run the original on `batches`, which `flag` names, until it is clearly above chance."""
-    if not batches or batches[0].labels is None:
+    if not batches or job.model.has_parts or batches[0].labels is None:
         return
     score = _Score()
     with suppress(ModelError):  # which the command then meets, and explains

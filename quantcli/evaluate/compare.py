@@ -2,8 +2,7 @@
 
 import hashlib
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 
@@ -11,31 +10,15 @@ from quantcli.data.fingerprint import fingerprint_batches
 from quantcli.data.likeness import Sketches
 from quantcli.evaluate.bootstrap import Sums
 from quantcli.evaluate.metric import Metric
-from quantcli.evaluate.outputs import Outputs, Results, members_of, run_beside
 from quantcli.evaluate.record import DriftRecord, Measurements, MetricRecord
 from quantcli.evaluate.rows import matched_rows
 from quantcli.evaluate.tally import Tally
 from quantcli.evaluate.tasks.meter import Meter
 from quantcli.evaluate.tasks.task import Task
+from quantcli.model.outputs import Outputs, Results, members_of
 from quantcli.runtime.samples import Batch, Origin
-from quantcli.runtime.session import Session
-from quantcli.system.progress import track
 
 TaskOf = Callable[[Batch, Outputs], Task | None]
-
-
-def compare(
-    reference: Iterable[Outputs],
-    candidate: Session,
-    batches: Sequence[Batch],
-    task_of: TaskOf = lambda *_: None,
-    *,
-    states: Mapping[str, str] | None = None,
-    **options: Any,
-) -> Measurements:
-    """Measure `candidate` against the reference's outputs for the same `batches`."""
-    pairs = run_beside(reference, candidate, track(batches, "Measuring drift"), states or {})
-    return tally(pairs, task_of, **options)
 
 
 def tally(

@@ -1,23 +1,26 @@
 """One command on one model: what it is asked and judged by, and what it hands in."""
 
 import platform
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import onnx
-import onnx_ir as ir
 import onnxruntime as ort
 
 from quantcli import __version__
+from quantcli.config.matching import config_for_graph
 from quantcli.config.schema import Config
 from quantcli.evaluate.baseline import Baseline
 from quantcli.evaluate.metric import Metric
 from quantcli.evaluate.record import Verdict
 from quantcli.evaluate.tasks.task import Task
 from quantcli.graph.load import Source
+from quantcli.model.layout import WHOLE
+from quantcli.model.model import Model
+from quantcli.model.runner import Rewritten
 from quantcli.runtime.samples import Batch, Origin
 from quantcli.runtime.session import Runtime
 
@@ -46,23 +49,38 @@ class Job:
 
     command: str
     config: Config
-    source: Source
-    output: Output | None
+    model: Model
+    # Where each graph goes, by its part. It is empty for a command that writes none.
+    outputs: Mapping[str, Output]
     runtime: Runtime
     # Where the result is measured.
     device: Runtime
     metrics: tuple[Metric, ...]
     baseline: Baseline | None
     started: float
-    # The other graphs of its model.
-    siblings: tuple[ir.Model, ...] = ()
+
+    @property
+    def source(self) -> Source:
+        """The graph that gives the model's answers."""
+        return self.model.main
+
+    def for_graph(self, part: str) -> "Job":
+        """One graph as a model of its own, with the config as it applies there."""
+        if not self.model.has_parts:
+            return self
+        source = self.model.graphs[part]
+        files = [each.path.name for each in self.model.graphs.values()]
+        config = config_for_graph(self.config, source.path.name, files)
+        config = config.model_copy(update={"task": self.model.driver.task_of(part)})
+        model = Model.of(source.path, {WHOLE: source}, config.data)
+        return replace(self, config=config, model=model, outputs={})
 
 
 @dataclass(frozen=True)
 class Draft:
     """`sections` go into the report as they are."""
 
-    model: ir.Model
+    graphs: Rewritten
     batches: Sequence[Batch] = ()
     origin: Origin = "data"
     # Without it the model is only run and timed, on one batch.
@@ -70,12 +88,12 @@ class Draft:
     # Where the runtime cannot load the original, neither is loaded.
     runnable: bool = True
     task: Task | None = None
-    # What drift is measured on, if the runtime would compute `model` more exactly than it says.
-    rounded: ir.Model | None = None
+    # What drift is measured on, if the runtime would compute `graphs` more exactly than they say.
+    rounded: Rewritten | None = None
     verdicts: Sequence[Verdict] = ()
     warnings: Sequence[str] = ()
     # About data other than `batches`.
     remarks: Sequence[str] = ()
-    # The config that gives `model` again without a search.
+    # The config that gives `graphs` again without a search.
     tuned: Config | None = None
     sections: dict[str, Any] = field(default_factory=dict)

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from quantcli.evaluate.record import LatencyRecord
+from quantcli.model.runner import Runner
 from quantcli.runtime.samples import Batch
-from quantcli.runtime.session import Session
 from quantcli.system.progress import step
 
 # A model that seems slower is timed until it has the middle number of pairs.
@@ -25,21 +25,21 @@ Pairs = Sequence[tuple[float, float]]
 
 
 def measure_latency(
-    reference: Session, candidate: Session, batch: Batch, elapsed: float, gated: bool = False
+    reference: Runner, candidate: Runner, batch: Batch, elapsed: float, gated: bool = False
 ) -> LatencyRecord:
-    """The sessions' earlier runs must have been on the same batches."""
+    """The earlier runs of the two must have been on the same batches."""
 
-    def seconds(session: Session) -> float:
-        session.run(batch)
-        return session.seconds[-1]
+    def pair() -> tuple[float, float]:
+        candidate.follow(batch, reference.run(batch))
+        return reference.seconds[-1], candidate.seconds[-1]
 
     def seems_slower() -> bool:
-        return len(pairs) < _SURE_PAIRS and is_clearly_slower(latency_of(pairs, reference))
+        return len(pairs) < _SURE_PAIRS and is_clearly_slower(latency_of(pairs, None))
 
     if not reference.seconds:  # the first run allocates
-        seconds(reference), seconds(candidate)
+        pair()
     earlier = zip(reference.seconds[1:], candidate.seconds[1:], strict=False)
-    pairs = [pair for pair in earlier if min(pair) >= _LONG_SECONDS]
+    pairs = [times for times in earlier if min(times) >= _LONG_SECONDS]
     share = min(max(_SHARE * elapsed, _LEAST_SECONDS), _MOST_SECONDS)
     started, budget = time.perf_counter(), 0 if pairs else share
     with step("Timing both models"):
@@ -48,11 +48,11 @@ def measure_latency(
             and (spent := time.perf_counter() - started) < max(budget, _SURE_SECONDS)
             and (spent < budget or gated or seems_slower())
         ):
-            pairs.append((seconds(reference), seconds(candidate)))
-    return latency_of(pairs, reference)
+            pairs.append(pair())
+    return latency_of(pairs, reference.threads)
 
 
-def latency_of(pairs: Pairs, session: Session | None, note: str = "") -> LatencyRecord:
+def latency_of(pairs: Pairs, threads: int | None, note: str = "") -> LatencyRecord:
     before, after = np.transpose(pairs)
     low, ratio, high = np.quantile(after / before, [0.25, 0.5, 0.75]).tolist()
     return LatencyRecord(
@@ -61,7 +61,7 @@ def latency_of(pairs: Pairs, session: Session | None, note: str = "") -> Latency
         ratio=ratio,
         spread=(low, high),
         pairs=len(pairs),
-        threads=session.threads if session else None,
+        threads=threads,
         note=note,
     )
 

@@ -2,7 +2,8 @@
 
 import tempfile
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import cached_property
@@ -12,25 +13,26 @@ from pathlib import Path
 import onnx_ir as ir
 
 from quantcli.data.batches import Batches
-from quantcli.data.companions import Companions
-from quantcli.data.generation import Generation
+from quantcli.data.generation import OneByOne
 from quantcli.data.likeness import Sketches
 from quantcli.evaluate import kernels
-from quantcli.evaluate.compare import compare
-from quantcli.evaluate.decoding import Duet
+from quantcli.evaluate.compare import tally
+from quantcli.evaluate.decoding import measure_generation
 from quantcli.evaluate.job import Job
+from quantcli.evaluate.joining import joined_kernels
 from quantcli.evaluate.latency import latency_of, measure_latency
-from quantcli.evaluate.outputs import Outputs, Recording, run_outputs
 from quantcli.evaluate.record import GenerationRecord, KernelRecord, LatencyRecord, Measurements
 from quantcli.evaluate.tasks import recognise
 from quantcli.evaluate.tasks.evidence import Evidence
 from quantcli.evaluate.tasks.task import Task
 from quantcli.evaluate.trust import unused_labels, weak_data
-from quantcli.runtime.decoding import DECODER, Generator, Graph
-from quantcli.runtime.made_up import made_up_batches
+from quantcli.model.generating import Generating
+from quantcli.model.outputs import Outputs, Recording, Results
+from quantcli.model.runner import Rewritten, Runner
+from quantcli.runtime.decoding import DECODER
 from quantcli.runtime.samples import Batch, Origin
 from quantcli.runtime.seeding import is_random, seeded
-from quantcli.runtime.session import Runtime, Session, input_specs
+from quantcli.runtime.session import Session, input_specs
 from quantcli.runtime.states import is_cache, recurrent_inputs, state_pairs
 from quantcli.system import memory
 from quantcli.system.errors import ConfigError, DataError, ModelError
@@ -46,40 +48,60 @@ _SPOOLED_BELOW_BYTES = 1 << 30
 _UNPACKED = "the original without packed weights, to save memory"
 _APART = "not paired, and without packed weights, to save memory"
 
+# The files that a candidate's graphs are written to, by their part.
+Files = Mapping[str, Path]
+
 
 class Candidate:
-    """The model under test: its session, and what the runtime made of its graph."""
+    """The model under test: its runner, and what the runtime made of its graphs."""
 
-    def __init__(self, model: ir.Model, path: Path | None, runtime: Runtime, scratch: Path) -> None:
+    def __init__(self, job: Job, graphs: Rewritten, files: Files, scratch: Path) -> None:
+        self._job, self._graphs, device = job, graphs, job.device
         # Other providers may compile nodes, after which the runtime refuses to save its graph.
-        saves = runtime.provider in ("CPUExecutionProvider", "CUDAExecutionProvider")
-        needed = not runtime.foreign and kernels.depends_on_optimizer(model)
-        self._target = runtime.foreign
-        self._model, self._knows = model, saves or not needed
-        self._optimized = scratch / "optimized.onnx" if saves and needed else None
+        saves = device.provider in ("CPUExecutionProvider", "CUDAExecutionProvider")
+        needed = [
+            part
+            for part, graph in graphs.items()
+            if not device.foreign and kernels.depends_on_optimizer(graph)
+        ]
+        self._knows_kernels = saves or not needed
+        self._optimized = {x: scratch / f"optimized{i}.onnx" for i, x in enumerate(needed) if saves}
+        sessions = {}
         with step("Loading the result"):
-            self.session = Session(model, runtime, path=path, optimized=self._optimized)
-        self.placement = None if runtime.is_cpu else self.session.placement()
-        if self.placement is not None and not self.placement.get(runtime.provider):
-            raise ConfigError(
-                f"{runtime.provider} runs none of the model's nodes, so the figures would be the "
-                "CPU's. Check its options, the --target, and whether it needs a fixed --shape."
-            )
+            for part, graph in graphs.items():
+                # With seeds, it draws the same numbers as the original.
+                path = None if is_random(graph) else files.get(part)
+                optimized = self._optimized.get(part)
+                sessions[part] = Session(seeded(graph), device, path=path, optimized=optimized)
+        self.runner = Runner(job.model.driver, sessions)
+        self.placement = None
+        if not device.is_cpu:
+            counts = (Counter(session.placement()) for session in sessions.values())
+            self.placement = dict(sum(counts, Counter[str]()))
+            if not self.placement.get(device.provider):
+                raise ConfigError(
+                    f"{device.provider} runs none of the model's nodes, so the figures would be "
+                    "the CPU's. Check its options, the --target, and whether it needs a fixed "
+                    "--shape."
+                )
 
     def finish(self) -> KernelRecord | None:
-        del self.session
-        return (
-            kernels.read_kernels(self._model, self._optimized, self._target)
-            if self._knows
-            else None
-        )
+        """Unload the model, and read which kernels it ran on."""
+        del self.runner
+        if not self._knows_kernels:
+            return None
+        records = {
+            part: kernels.read_kernels(graph, self._optimized.get(part), self._job.device.foreign)
+            for part, graph in self._graphs.items()
+        }
+        return joined_kernels(self._job.model, records)
 
 
 @contextmanager
-def open_candidate(model: ir.Model, path: Path | None, runtime: Runtime) -> Iterator[Candidate]:
-    """`model`, loaded from `path` if it is given."""
+def open_candidate(job: Job, graphs: Rewritten, files: Files | None = None) -> Iterator[Candidate]:
+    """`graphs` on the job's device, each loaded from its file if it has one."""
     with working_folder(Path(tempfile.gettempdir())) as scratch:
-        yield Candidate(model, path, runtime, scratch)
+        yield Candidate(job, graphs, files or {}, scratch)
 
 
 class Reference:
@@ -89,48 +111,50 @@ class Reference:
     """
 
     def __init__(self, job: Job, batches: Sequence[Batch]) -> None:
-        self._job, size = job, job.source.stored_bytes
+        self._job, size = job, job.model.stored_bytes
         self._gated = job.config.gates.max_latency_ratio is not None
         self._packed = self._gated or size < _PACKED_BELOW_BYTES
-        session = self._loaded
-        self.seconds = session.seconds
-        self.outputs: Iterable[Outputs] = run_outputs(session, batches)
+        runner = self._loaded
+        self.seconds = runner.seconds
+        self.outputs: Iterable[Results] = map(runner.run, batches)
         if size >= _LARGE_BYTES:
             del self._loaded
-            running = run_outputs(session, track(batches, "Running the original"))
+            running = map(runner.run, track(batches, "Running the original"))
             first = next(running)
             self.outputs = chain([first], running)
-            if len(batches) * sum(x.nbytes for x in first.values()) < max(
-                size, _SPOOLED_BELOW_BYTES
-            ):
+            output_bytes = len(batches) * sum(x.nbytes for x in first.values())
+            if output_bytes < max(size, _SPOOLED_BELOW_BYTES):
                 self.outputs = Recording(self.outputs)
 
     @cached_property
-    def _loaded(self) -> Session:
+    def _loaded(self) -> Runner:
         with step("Loading the original"):
-            return Session(seeded(self._job.source.model), self._job.runtime, packed=self._packed)
+            return Runner.load(self._job.model, self._job.runtime, packed=self._packed)
 
     @property
     def _is_timed(self) -> bool:
         return not self._job.runtime.foreign and self._job.device == self._job.runtime
 
-    def latency(self, candidate: Session, batch: Batch) -> LatencyRecord | None:
+    def latency(self, candidate: Runner, batch: Batch) -> LatencyRecord | None:
         if not self._is_timed:
             return None
         if not self._packed:
             pairs = list(zip(self.seconds, candidate.seconds, strict=False))
-            return latency_of(pairs[1:] or pairs, candidate, _APART)
+            return latency_of(pairs[1:] or pairs, candidate.threads, _APART)
         elapsed = time.monotonic() - self._job.started
         return measure_latency(self._loaded, candidate, batch, elapsed, self._gated)
 
-    def generation(self, candidate: Session, batches: Sequence[Batch]) -> GenerationRecord:
-        companions, inputs = Companions(self._job.source), input_specs(self._job.source.model)
-        first, second = (
-            Generator({DECODER: Graph(session, inputs)}, companions.head_size)
-            for session in (self._loaded, candidate)
-        )
-        duet = Duet(first, second, Generation(companions, self._job.config.data))
-        return duet.through_cache(batches, self._is_timed, "" if self._packed else _UNPACKED)
+    def generation(self, candidate: Runner, few: Sequence[Batch]) -> GenerationRecord | None:
+        """Also for a decoder of one graph, whose drift is measured without its cache."""
+        model, runners = self._job.model, [self._loaded, candidate]
+        if not isinstance(model.driver, Generating):
+            if not _has_cache(model.main.model, few[0]):
+                return None
+            driver = Generating({DECODER: model.main}, self._job.config.data)
+            runners = [Runner(driver, {DECODER: x.sessions[model.driver.main]}) for x in runners]
+            few = driver.samples(few)
+        note = "" if self._packed else _UNPACKED
+        return measure_generation(runners[0], runners[1], few[:_CACHED_TEXTS], self._is_timed, note)
 
 
 def _has_cache(model: ir.Model, batch: Batch) -> bool:
@@ -143,51 +167,56 @@ def _has_cache(model: ir.Model, batch: Batch) -> bool:
     return starts and is_free and set(others) <= {"input_ids", "attention_mask", "position_ids"}
 
 
+def task_of(job: Job, batch: Batch, outputs: Outputs) -> Task:
+    """The task that the config or the driver names, or that the original's `outputs` show."""
+    evidence = Evidence(job.source.model, batch, outputs)
+    if job.config.task != "auto":
+        return recognise(evidence, job.config.task)
+    return recognise(evidence, job.model.driver.task, is_named=False)
+
+
 def measure(
     job: Job,
-    model: ir.Model,
-    path: Path | None,
-    batches: Sequence[Batch],
+    graphs: Rewritten,
+    files: Files,
+    data: Sequence[Batch],
     origin: Origin,
     task: Task | None = None,
 ) -> tuple[Measurements, list[str]]:
-    """Drift and the task's agreement on `batches`, kernels and latency; and what the data lacks."""
-    original, clips = job.source.model, batches.clips if isinstance(batches, Batches) else None
+    """Drift and the task's agreement on `data`, kernels and latency; and what the data lacks."""
+    original = job.source.model
+    batches = job.model.driver.samples(data)
+    clips = batches.clips if isinstance(batches, Batches | OneByOne) else None
     sketches = Sketches(states=recurrent_inputs(original), clips=clips)
-    if is_random(model):  # both then draw the same numbers
-        model, path = seeded(model), None
-
     # Answers to made-up inputs show no task, but states and unordered rows still have to be known.
-    has_task = origin != "generated" or job.config.task != "auto"
+    has_task = origin != "generated" or (job.config.task != "auto" and not job.model.has_parts)
 
-    def task_of(batch: Batch, outputs: Outputs) -> Task:
+    def task_from(batch: Batch, outputs: Outputs) -> Task:
         nonlocal task
-        name = job.config.task if has_task else Task.name
-        task = task or recognise(Evidence(original, batch, outputs), name)
+        if task is None and has_task:
+            task = task_of(job, batch, outputs)
+        task = task or recognise(Evidence(original, batch, outputs), Task.name)
         return task
 
-    if is_large := job.source.stored_bytes >= _LARGE_BYTES:
+    if is_large := job.model.stored_bytes >= _LARGE_BYTES:
         memory.release(thorough=True)
         runtime, device = (replace(x, keeps_memory=False) for x in (job.runtime, job.device))
         job = replace(job, runtime=runtime, device=device)
     reference = Reference(job, batches)
-    with open_candidate(model, path, job.device) as candidate:
-        measured = compare(
-            reference.outputs,
-            candidate.session,
-            batches,
-            task_of,
+    with open_candidate(job, graphs, files) as candidate:
+        measured = tally(
+            candidate.runner.beside(reference.outputs, track(batches, "Measuring drift")),
+            task_from,
             origin=origin,
             metrics=job.metrics,
             seed=job.config.seed,
             sketches=sketches,
-            states=state_pairs(original),
         )
         few = [task.shortened(x) if task else x for x in batches[:_CACHED_TEXTS]]
-        latency = reference.latency(candidate.session, few[0] if is_large else batches[0])
+        latency = reference.latency(candidate.runner, few[0] if is_large else batches[0])
         generation = None
-        if measured.task and task and task.decodes and _has_cache(original, few[0]):
-            generation = reference.generation(candidate.session, few)
+        if measured.task and measured.task.kl is not None:
+            generation = reference.generation(candidate.runner, few)
         measured = measured.model_copy(
             update={
                 "task": measured.task if has_task else None,
@@ -206,22 +235,21 @@ def measure(
 def made_up_inputs(job: Job) -> Sequence[Batch]:
     """What to compare on without data. With none, the result fails the floor as unchecked."""
     with suppress(DataError), step("Making up inputs"):
-        head_size = Companions(job.source).head_size
-        return made_up_batches(
-            job.source.model, job.config.seed, job.runtime, for_drift=True, head_size=head_size
-        )
+        return job.model.driver.made_up(job.config.seed, job.runtime)
     return ()
 
 
-def try_out(job: Job, model: ir.Model, path: Path, batches: Sequence[Batch]) -> Measurements:
+def try_out(job: Job, graphs: Rewritten, files: Files, data: Sequence[Batch]) -> Measurements:
     """Load the result, and run and time it on the first batch if there is one."""
-    reference = Reference(job, [batches[0]] * 2) if batches else None
+    batches = job.model.driver.samples(data)
+    twice = [batches[0]] * 2 if batches else []
+    reference = Reference(job, twice) if twice else None
     latency = None
-    with open_candidate(model, path, job.device) as candidate:
+    with open_candidate(job, graphs, files) as candidate:
         if reference:
-            for _ in reference.outputs:
-                candidate.session.run(batches[0])
-            latency = reference.latency(candidate.session, batches[0])
+            for _ in candidate.runner.beside(reference.outputs, twice):
+                pass
+            latency = reference.latency(candidate.runner, twice[0])
         return Measurements(
             kernels=candidate.finish(), latency=latency, placement=candidate.placement
         )
@@ -229,18 +257,19 @@ def try_out(job: Job, model: ir.Model, path: Path, batches: Sequence[Batch]) -> 
 
 def look_at(job: Job) -> tuple[Measurements, list[str]]:
     """The kernels of the job's own model, or why it does not load."""
+    graphs = {part: source.model for part, source in job.model.graphs.items()}
     try:
-        with open_candidate(job.source.model, None, job.device) as loaded:
+        with open_candidate(job, graphs) as loaded:
             return Measurements(kernels=loaded.finish(), placement=loaded.placement), []
     except ModelError as error:
         return Measurements(), [str(error)]
 
 
-def check_original(job: Job, batches: Sequence[Batch]) -> None:
+def check_original(job: Job, data: Sequence[Batch]) -> None:
     """Raise if the original cannot run either, to tell whose fault a failure is."""
     try:
-        original = Session(job.source.model, job.runtime)
-        for batch in batches:
+        original = Runner.load(job.model, job.runtime)
+        for batch in job.model.driver.samples(data):
             original.run(batch)
     except ModelError as error:
-        raise ModelError(f"{job.source.path}: {error}") from error
+        raise ModelError(f"{job.model.path}: {error}") from error

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from quantcli.config.gates import Gates, MetricGate
-from quantcli.evaluate.outputs import Outputs
+from quantcli.model.outputs import Outputs
 from quantcli.numerics.arrays import Array
 from quantcli.runtime.samples import Batch
 from quantcli.system.errors import ConfigError

@@ -1,6 +1,7 @@
 """What was measured on a finished model, and the verdicts on it."""
 
-from typing import Literal
+from collections.abc import Sequence
+from typing import Any, Literal, Self
 
 from pydantic import Field
 
@@ -206,6 +207,21 @@ class KernelRecord(Record):
     layers: tuple[LayerKernel, ...]
     target: str | None = None
     """If set, kernels are those that the graph asks of this target, and none was run here."""
+
+    @property
+    def weights(self) -> int:
+        return sum(layer.weights for layer in self.layers) + self.other_weights
+
+    @classmethod
+    def joined_fields(cls, records: Sequence[Self]) -> dict[str, Any]:
+        weights = sum(x.weights for x in records)
+        on_integers = sum((x.integer_share or 0) * x.weights for x in records)
+        return {
+            "integer_layers": sum(x.integer_layers for x in records),
+            "integer_share": on_integers / weights if weights else None,
+            "other_weights": sum(x.other_weights for x in records),
+            "dynamic": any(x.dynamic for x in records),
+        }
 
 
 class LatencyRecord(Record):

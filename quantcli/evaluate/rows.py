@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from quantcli.evaluate.outputs import Outputs
+from quantcli.model.outputs import Outputs
 from quantcli.numerics.arrays import Array
 
 # The last rows of a list are near ties with the first ones that did not make it.

@@ -9,11 +9,11 @@ import onnx_ir as ir
 
 from quantcli.config.fusion import Fusion
 from quantcli.evaluate.error import Error
-from quantcli.evaluate.outputs import record_outputs, run_outputs
 from quantcli.fusion.driver import fuse
 from quantcli.fusion.matching import made_by
 from quantcli.fusion.record import Check, FusionRecord
 from quantcli.graph.edit import is_constant, values
+from quantcli.model.outputs import record_outputs, run_outputs
 from quantcli.numerics.arithmetic import MAX_SQNR_DB
 from quantcli.runtime.samples import Batch
 from quantcli.runtime.seeding import seeded, seeds

@@ -16,6 +16,8 @@ from quantcli.graph.opset import raise_opset
 from quantcli.graph.shapes import infer_shapes
 from quantcli.system.errors import ModelError
 
+_HEIRS = "quantcli.heirs"
+
 
 def fuse(model: ir.Model, settings: Fusion) -> tuple[ir.Model, FusionRecord]:
     """A fused copy of a prepared model, and the record of what was done and declined."""
@@ -30,7 +32,18 @@ def fuse(model: ir.Model, settings: Fusion) -> tuple[ir.Model, FusionRecord]:
         opset_after=opset(run.model),
         opset_raised_by=tuple(sorted(run.raised_by)),
     )
+    run.model.meta[_HEIRS] = run.heirs
     return run.model, record
+
+
+def heirs_in(fused: ir.Model) -> dict[str, str]:
+    """For a model that `fuse` has just given: the node that each of the others was merged into."""
+    merges: dict[str, str] = fused.meta[_HEIRS]
+    present = {node.name for node in fused.graph.all_nodes()}
+    last: dict[str, str] = {}
+    for name, heir in reversed(merges.items()):
+        last[name] = heir if heir in present else last.get(heir, heir)
+    return {name: heir for name, heir in last.items() if name not in present and heir in present}
 
 
 def count_nodes(model: ir.Model) -> int:
@@ -51,6 +64,8 @@ class _Run:
         self.declined: dict[tuple[str, str], NearMatch] = {}
         # Later rules may take such a pattern apart, so this refusal is kept for good.
         self.declined_for_opset: dict[tuple[str, str], NearMatch] = {}
+        # Each node that an edit removed, with the one that took on its work, in order.
+        self.heirs: dict[str, str] = {}
         self.raised_by: set[str] = set()
         self._wanted: dict[str, int] = {}
         self._unreachable: dict[int, str] = {}
@@ -79,6 +94,7 @@ class _Run:
                 self._try(node, rules)
             for rule in rules:
                 self.counts[rule.name] += rule.sweep(self.rewriter)
+                self.rewriter.take_merges()  # a sweep makes many edits, and merges no work
             if self._wanted:
                 self._raise_opset()
             elif self.counts.total() == before:
@@ -94,6 +110,7 @@ class _Run:
                 edit = rule.match(node)
                 if edit is not None and self._is_ready(rule, edit):
                     edit.apply(self.rewriter)
+                    self.heirs |= self.rewriter.take_merges()
                     self.counts[rule.name] += 1
             except Declined as refusal:
                 name = node.name or ""

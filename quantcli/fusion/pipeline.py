@@ -11,6 +11,7 @@ from quantcli.evaluate.record import FLOOR, Verdict
 from quantcli.fusion.check import Reference, verified
 from quantcli.fusion.prepare import prepare
 from quantcli.fusion.record import Check
+from quantcli.model.layout import WHOLE
 from quantcli.runtime.made_up import made_up_batches
 from quantcli.runtime.samples import Batch
 from quantcli.runtime.seeding import is_random
@@ -29,7 +30,7 @@ def fuse_and_check(job: Job, data: DataSource | None) -> Draft:
     check = record.check or Check(status="not_run", detail=obstacle)
     unmeasured = _why_not_measured(job)
     return Draft(
-        fused,
+        {WHOLE: fused},
         batches,
         batches.origin if isinstance(batches, Batches) else "generated",
         measure_drift=not unmeasured,

@@ -1,6 +1,8 @@
 """What a fusion did, declined and measured."""
 
-from typing import Literal
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any, Literal, Self
 
 from quantcli.system.record import Record
 
@@ -46,3 +48,24 @@ class FusionRecord(Record):
     opset_after: int
     opset_raised_by: tuple[str, ...] = ()
     check: Check | None = None
+
+    @classmethod
+    def joined_fields(cls, records: Sequence[Self]) -> dict[str, Any]:
+        """The counts add up, and the worst check stands for all."""
+        counts = Counter[str]()
+        for record in records:
+            counts.update({entry.rule: entry.count for entry in record.rules})
+        checks = [record.check for record in records if record.check]
+        return {
+            "rules": tuple(RuleCount(rule=rule, count=count) for rule, count in counts.items()),
+            "nodes_before": sum(x.nodes_before for x in records),
+            "nodes_after": sum(x.nodes_after for x in records),
+            "opset_before": max(x.opset_before for x in records),
+            "opset_after": max(x.opset_after for x in records),
+            "opset_raised_by": tuple(sorted({rule for x in records for rule in x.opset_raised_by})),
+            "check": max(checks, key=_severity, default=None),
+        }
+
+
+def _severity(check: Check) -> tuple[int, float]:
+    return ("equal", "not_run", "different").index(check.status), check.largest_difference or 0

@@ -19,6 +19,19 @@ _STORED_FROM_BYTES = 256 << 10
 class Rewriter(Editor):
     """An editor that keeps names, copies shared weights on write and clears up as it goes."""
 
+    def __init__(self, model: ir.Model) -> None:
+        super().__init__(model)
+        self._removed: list[str] = []
+        self._heir: ir.Node | None = None
+
+    def take_merges(self) -> dict[str, str]:
+        """For each node removed since the last call, any node that now does its work."""
+        heir, removed = self._heir, self._removed
+        self._heir, self._removed = None, []
+        if heir is None or heir.name is None:
+            return {}
+        return {name: heir.name for name in removed if name != heir.name}
+
     def constant(self, content: ArrayLike | ir.TensorProtocol, stem: str) -> ir.Value:
         """A new initializer. A large one goes straight to disk, so that they do not pile up."""
         if isinstance(content, np.ndarray) and content.nbytes >= _STORED_FROM_BYTES:
@@ -43,6 +56,7 @@ class Rewriter(Editor):
         self.take_over(last.outputs[0], node.outputs[0])
         self.prune(last)
         node.name = named.name if named.graph is None else self.fresh(f"{named.name}_{op_type}")
+        self._heir = node
         if domain:
             self.model.opset_imports.setdefault(domain, 1)
         return node
@@ -69,11 +83,12 @@ class Rewriter(Editor):
 
     def absorb(self, node: ir.Node, follower: ir.Node) -> None:
         """Drop `follower`, whose work `node` now does."""
+        self._heir = self._heir or node
         self.take_over(follower.outputs[0], node.outputs[0])
         self.prune(follower)
 
     def rewire(self, node: ir.Node, index: int, value: ir.Value | None) -> None:
-        old = operand(node, index)
+        old, self._heir = operand(node, index), self._heir or node
         if index >= len(node.inputs):
             node.resize_inputs(index + 1)
         node.replace_input_with(index, value)
@@ -124,6 +139,7 @@ class Rewriter(Editor):
             for inner in nested:
                 inner.resize_inputs(0)
             node.graph.remove(node, safe=True)
+            self._removed.append(node.name or "")
             for value in sources:
                 self._drop_if_unused(value)
                 pending.append(value.producer())

@@ -118,12 +118,14 @@ class Histogram(Statistic):
 
 @dataclass
 class Limits(Statistic):
-    """The least and the most of the finite values."""
+    """The least and the most of the finite values, and how many values there were."""
 
     low: float = math.inf
     high: float = -math.inf
+    size: int = 0
 
     def add(self, x: Array) -> None:
+        self.size += x.size
         finite = np.isfinite(x)
         self.low = float(x.min(initial=self.low, where=finite))
         self.high = float(x.max(initial=self.high, where=finite))

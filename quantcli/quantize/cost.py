@@ -1,8 +1,6 @@
 """How long a plan is expected to run. No clock is read, so the same inputs give the same bytes.
 
-The unit is one 8-bit multiplication of a large convolution, and sums are over the calibration data.
-`python -m benchmarks.costs` measures the constants. These lie between those of processors with VNNI
-and without it, where float is relatively faster.
+The target states the costs, and sums are over the calibration data.
 """
 
 import math
@@ -10,74 +8,94 @@ from functools import cached_property
 
 from quantcli.quantize.plan.plan import LayerPlan, Plan, Quantizer
 from quantcli.quantize.statistics.collect import Collector
-from quantcli.quantize.statistics.requests import Values
-
-# For each multiplication, for each in a depthwise Conv, and for each output.
-_INTEGER, _FLOAT = (1, 10, 30), (3, 10, 30)
-# For each value that is quantized or dequantized, and each that a Mul or Add passes over.
-_CONVERSION, _PASS = 45, 100
-# For each call of any node.
-_CALL = 150_000
+from quantcli.quantize.statistics.requests import Extremes, Values
+from quantcli.targets.scheme import FLOAT_COST, INTEGER_COST, LayerCost
 
 
 class Costs:
     """`plan` is the whole model's, so prices stay the same while a search tries parts of it."""
 
     def __init__(self, plan: Plan, collector: Collector) -> None:
-        self._plan, self._collector, self.decodes = plan, collector, plan.decodes
+        self._plan, self._collector, self.usage = plan, collector, plan.usage
+        self._nodes = plan.target.node_cost
 
     @cached_property
-    def total(self) -> float:
-        self._collector.gather(map(Values.of, self._plan.quantizers))
-        layers = sum(self._layer(planned, _INTEGER) for planned in self._plan.layers)
-        # A conversion comes with a float operator, which takes about as long.
-        return layers + 2 * sum(map(self._conversion, self._plan.quantizers)) + 1
-
-    @property
     def average_layer(self) -> float:
-        return self.total / max(len(self._plan.layers), 1)
+        """On integers, with its share of the conversions. Added nodes are priced against it."""
+        plan = self._plan
+        self._collector.gather(map(Values.of, plan.quantizers))
+        layers = sum(
+            self._arithmetic(x, INTEGER_COST) if x.entry else self._node(0, 0) for x in plan.layers
+        )
+        # A tensor that passes from one integer kernel to the next is not converted.
+        converted = (x for x in plan.quantizers if x.nodes_to_scale or not x.at_source)
+        # A conversion comes with a float operator, which takes about as long.
+        total = layers + 2 * sum(map(self.of_conversion, converted)) + 1
+        return total / max(len(plan.layers), 1)
 
-    def _values(self, quantizer: Quantizer) -> int:
-        return self._collector[Values.of(quantizer)].size
+    def count_inputs(self, plan: Plan) -> None:
+        """Find the sizes of the inputs that have no quantizer, for `of_layer`."""
+        plain = [planned for planned in plan.layers if planned.layer.is_plain]
+        self._collector.gather(_input_of(planned) for planned in plain if planned.entry is None)
 
-    def _outputs(self, planned: LayerPlan) -> float:
-        layer = planned.layer
-        if planned.entry is None or not layer.is_plain:
-            return 0.0
-        places = self._values(planned.entry) / (layer.depth * layer.groups / layer.taps)
-        strides = math.prod(layer.window.strides) if layer.window else 1
-        return places / strides * layer.weights / layer.depth
+    def of_layer(self, planned: LayerPlan, cost: LayerCost) -> float:
+        """Of a layer on a kernel with this cost, as the model will be run."""
+        runs: float = self._collector.runs
+        if self.usage.rows_per_run is not None:
+            runs = max(runs, self._rows(planned) / self.usage.rows_per_run)
+        return self._arithmetic(planned, cost) + runs * planned.layer.weights * cost.weight
 
-    def _node(self, values: float, each: float) -> float:
-        return values * each + self._collector.runs * _CALL
-
-    def _layer(self, planned: LayerPlan, prices: tuple[int, int, int]) -> float:
-        product = prices[1] if planned.layer.is_depthwise else prices[0]
-        return self._node(self._outputs(planned), planned.layer.depth * product + prices[2])
-
-    def _conversion(self, quantizer: Quantizer | None) -> float:
-        """Nothing, for a tensor that passes from one integer kernel to the next."""
-        if quantizer is None or (quantizer.at_source and not quantizer.nodes_to_scale):
-            return 0.0
-        return self._node(self._values(quantizer), _CONVERSION)
-
-    def of_float(self, planned: LayerPlan) -> float:
-        """What computing this layer in float adds, less the conversions that then go."""
-        saved = self._conversion(planned.input) + self._conversion(planned.output)
-        return self._layer(planned, _FLOAT) - self._layer(planned, _INTEGER) - saved
+    def of_conversion(self, quantizer: Quantizer) -> float:
+        """Of one QuantizeLinear or DequantizeLinear on this tensor."""
+        return self._node(self._values(quantizer), self._nodes.conversion)
 
     def of_passes(self, quantizer: Quantizer, count: int) -> float:
         """Of so many Mul or Add nodes on this tensor."""
-        if count and self._plan.target.all_integer:
-            return math.inf
-        return count * self._node(self._values(quantizer), _PASS)
+        return count * self._pass(self._values(quantizer)) if count else 0.0
 
     def of_rotation(self, quantizer: Quantizer, group: int) -> float:
         """Of a Mul, and a float product with so many inputs between two Reshapes."""
-        product = self._node(self._values(quantizer), group * _FLOAT[0] + _FLOAT[2])
+        product = self._float_product(self._values(quantizer), group)
         return self.of_passes(quantizer, quantizer.nodes_to_scale) + product + 2 * self._node(0, 0)
 
     def of_bypass(self, planned: LayerPlan, channels: int) -> float:
         """Of multiplying so many of the layer's input channels in float, and adding the result."""
         outputs = self._outputs(planned)
-        return self._node(outputs, channels * _FLOAT[0] + _FLOAT[2]) + self._node(outputs, _PASS)
+        return self._float_product(outputs, channels) + self._pass(outputs)
+
+    def _values(self, quantizer: Quantizer) -> int:
+        return self._collector[Values.of(quantizer)].size
+
+    def _rows(self, planned: LayerPlan) -> float:
+        """How many the layer multiplies by its matrix; none, if it has no plain matrix."""
+        layer = planned.layer
+        if not layer.is_plain:
+            return 0.0
+        if planned.entry is None:
+            values = self._collector[_input_of(planned)].size
+        else:
+            values = self._values(planned.entry)
+        strides = math.prod(layer.window.strides) if layer.window else 1
+        return values / (layer.depth * layer.groups / layer.taps) / strides
+
+    def _outputs(self, planned: LayerPlan) -> float:
+        return self._rows(planned) * planned.layer.weights / planned.layer.depth
+
+    def _arithmetic(self, planned: LayerPlan, cost: LayerCost) -> float:
+        product = cost.depthwise_product if planned.layer.is_depthwise else cost.product
+        return self._node(self._outputs(planned), planned.layer.depth * product + cost.output)
+
+    def _float_product(self, outputs: float, depth: int) -> float:
+        if math.isinf(self._nodes.float_pass):
+            return math.inf
+        return self._node(outputs, depth * FLOAT_COST.product + FLOAT_COST.output)
+
+    def _pass(self, values: float) -> float:
+        return self._node(max(values, 1), self._nodes.float_pass)
+
+    def _node(self, values: float, each: float) -> float:
+        return values * each + self._collector.runs * self._nodes.call
+
+
+def _input_of(planned: LayerPlan) -> Extremes:
+    return Extremes(planned.layer.input.name or "")

@@ -3,13 +3,11 @@
 from collections.abc import Collection, Hashable
 from dataclasses import replace
 from functools import cache
-from itertools import chain
 
 import onnx_ir as ir
 
-from quantcli.config.matching import check_patterns
-from quantcli.evaluate.job import Job
-from quantcli.evaluate.tasks.task import Task
+from quantcli.config.schema import Config
+from quantcli.evaluate.tasks.task import Task, Usage
 from quantcli.quantize.cost import Costs
 from quantcli.quantize.embedding.finder import find_tables, table_names
 from quantcli.quantize.embedding.record import EmbeddingRecord
@@ -17,45 +15,40 @@ from quantcli.quantize.emit.graph import emit, emit_tables
 from quantcli.quantize.in_order import solve_in_order
 from quantcli.quantize.methods.method import Planning
 from quantcli.quantize.plan.plan import Plan
-from quantcli.quantize.plan.planner import make_plan
+from quantcli.quantize.plan.planner import make_plan, plan_tables
 from quantcli.quantize.plan.refusals import vetoes
 from quantcli.quantize.prepare import float16
 from quantcli.quantize.prepare.float_model import FloatModel
 from quantcli.quantize.settings import Edits, Settings, resolve_settings
 from quantcli.quantize.solve.solver import Solution, Solver
+from quantcli.quantize.solve.tables import SolvedTable
 from quantcli.quantize.statistics.collect import Collector, Observing
-
-
-def _names(model: ir.Model) -> list[str]:
-    return [*(node.name or "" for node in model.graph.all_nodes()), *table_names(model)]
 
 
 class Engine:
     """Methods are given by name."""
 
     def __init__(
-        self, floats: FloatModel, job: Job, observing: Observing, task: Task | None
+        self, floats: FloatModel, config: Config, observing: Observing, task: Task | None
     ) -> None:
-        config = job.config
         self._floats, self._observing, model = floats, observing, floats.model
         self.float_model = model
-        names = (_names(each) for each in (model, *job.siblings))
-        check_patterns(config, chain.from_iterable(names))
+        # Those that a pattern in the config may fit.
+        self.names = [*(node.name or "" for node in model.graph.all_nodes()), *table_names(model)]
         self._tables, self._not_tables = (
             find_tables(model) if floats.target.tables == "decoder" else ([], [])
         )
-        self.settings = resolve_settings(config, model, self._tables)
-        if task is not None:
-            self.settings = replace(
-                self.settings, has_rare_peaks=task.has_rare_peaks, decodes=task.decodes
-            )
-        self.settings = self.settings.computing_in_float(floats.limits)
+        usage = task.usage if task else Usage()
+
+        def resolved(config: Config) -> Settings:
+            settings = replace(resolve_settings(config, model, self._tables), usage=usage)
+            return settings.computing_in_float(floats.limits)
+
+        self.settings = resolved(config).edited(floats.exclusions)
         self.draft = self._draft(self.settings)
-        # Raising a layer's precision must not change the graph that the others are observed in.
-        plain = config.model_copy(update={"overrides": (), "exclude": ()})
-        usual = self._draft(
-            resolve_settings(plain, model, self._tables).computing_in_float(floats.limits)
-        )
+        # A layer's own settings change neither the graph that the others are observed in, nor the
+        # price of added nodes. So a tuned config gives the same model as the search did.
+        usual = self._draft(resolved(config.model_copy(update={"overrides": (), "exclude": ()})))
         tensors = [x.tensor for x in usual.quantizers]
         tensors += [
             planned.layer.input.name or "" for planned in usual.layers if planned.is_observed
@@ -63,7 +56,7 @@ class Engine:
         tensors += [name for planned in usual.tables for name in planned.static_heads.values()]
         twins = {leading.tensor: own.tensor for own, leading in usual.twins.items()}
         self._collector = Collector(model, observing, tensors, twins)
-        self.costs = Costs(self.draft, self._collector)
+        self._usual, self.costs = usual, Costs(usual, self._collector)
         self._solver = Solver(self._collector, self.costs, observing)
         self._bases: dict[Hashable, ir.Model] = {}
         self._fitted: dict[Hashable, Solution] = {}
@@ -74,11 +67,7 @@ class Engine:
 
     def _edits(self, name: str) -> Edits:
         method = self._solver.methods[name]
-        return method.edits(self.draft, self.costs) if isinstance(method, Planning) else {}
-
-    def excluded(self, name: str) -> list[str]:
-        """The nodes that this method leaves in float."""
-        return [node for node, fields in self.edits(name).items() if "float_reason" in fields]
+        return method.edits(self._usual) if isinstance(method, Planning) else {}
 
     def observe(self, methods: Collection[str]) -> None:
         """Gather in one pass what these methods will ask for."""
@@ -122,6 +111,18 @@ class Engine:
 
     def build(self, settings: Settings, methods: Collection[str]) -> ir.Model:
         return self.emit(self.solve(self.plan(settings, methods), methods))
+
+    def table(self, name: str, settings: Settings, methods: Collection[str]) -> SolvedTable:
+        return self._solver.table(self._plan_of_table(name, settings).tables[0], methods)
+
+    def with_table(self, name: str, settings: Settings, methods: Collection[str]) -> ir.Model:
+        """The float model with only this table compressed."""
+        plan, solved = self._plan_of_table(name, settings), self.table(name, settings, methods)
+        return emit_tables(self._floats.at(plan.opset), plan, {name: solved}, {})
+
+    def _plan_of_table(self, name: str, settings: Settings) -> Plan:
+        tables = [table for table in self._tables if table.name == name]
+        return Plan(settings.target, *plan_tables(tables, settings, self.float_model.graph))
 
     def tables(self, plan: Plan, methods: Collection[str] = ()) -> EmbeddingRecord:
         records = tuple(self._solver.table(planned, methods).record for planned in plan.tables)

@@ -101,8 +101,8 @@ def solve_in_order(
 
 def _fuses_exactly(plan: Plan, runtime: Runtime) -> bool:
     """Integer kernels are faster. Other plans need the target's final passes to run correctly."""
-    if plan.quantizers and all(x.scheme.kind == "float" for x in plan.quantizers):
-        return not plan.target.is_foreign
+    if plan.quantizers and all(x.format.kind == "float" for x in plan.quantizers):
+        return True
     if plan.is_mixed_width or (plan.target.pair_bound is None and saturates(runtime)):
         return False
     on_integers = [x.fuses or x.dynamic for x in plan.layers]

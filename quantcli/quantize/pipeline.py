@@ -1,125 +1,160 @@
-"""`calibrate`, from the loaded model to one that is ready to be measured."""
+"""`calibrate`, from the opened model to one that is ready to be measured."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 
-from quantcli.config.matching import matches
-from quantcli.data.fingerprint import fingerprint_batches
-from quantcli.evaluate.job import VERSIONS, Draft, Job
+import onnx_ir as ir
+
+from quantcli.config.matching import check_patterns, matches
+from quantcli.evaluate.job import Draft, Job
+from quantcli.evaluate.joining import joined
 from quantcli.evaluate.measure import made_up_inputs
-from quantcli.evaluate.tasks.task import Task
-from quantcli.quantize.emit.halves import Halves
-from quantcli.quantize.engine import Engine
+from quantcli.quantize.allocate.allocator import Allocator
+from quantcli.quantize.allocate.folds import with_better_folds
+from quantcli.quantize.allocate.tuned import tuned_config
+from quantcli.quantize.embedding.record import EmbeddingRecord
+from quantcli.quantize.emit.halves import Float16Graph
+from quantcli.quantize.part import Part
 from quantcli.quantize.plan import refusals
 from quantcli.quantize.plan.plan import Plan
-from quantcli.quantize.prepare.float_model import FloatModel
-from quantcli.quantize.record import CalibrationRecord, MethodRecord
+from quantcli.quantize.record import CalibrationRecord
 from quantcli.quantize.samples import Samples
-from quantcli.quantize.search.levels import Levels, pinned, raised
-from quantcli.quantize.search.methods import choose_methods, requested
-from quantcli.quantize.search.tune import tune
-from quantcli.quantize.search.validation import Validation
-from quantcli.quantize.search.widths import choose_widths, mixes_widths
-from quantcli.quantize.settings import UNQUANTIZED
-from quantcli.quantize.statistics.cache import Cache
-from quantcli.quantize.statistics.collect import Observing
+from quantcli.quantize.selection import Methods
+from quantcli.quantize.settings import UNQUANTIZED, Settings
 from quantcli.quantize.summary import left_in_float, summarise
+from quantcli.runtime.samples import Batch
 from quantcli.runtime.session import saturates
-from quantcli.system.files import settled
 
-_FEW_SAMPLES = _FEW_BATCHES = 8
+_FEW_SAMPLES = 8
 
 
 def quantize(job: Job, samples: Samples) -> Draft:
-    config, cache = job.config, _cache(job, samples)
-    batches = samples.evaluation or made_up_inputs(job)
+    """The evaluation samples play no part, but to be handed on."""
+    judged_on = samples.evaluation or made_up_inputs(job)
 
-    # Prepare, fuse, lower and check. Then resolve the settings, and refuse what they cannot give.
-    floats = FloatModel(job, samples.fitting or batches)
-    task = floats.task(job) if samples.evaluation else None
-    observing = Observing(samples.fitting, job.runtime, config.seed, cache)
-    engine = Engine(floats, job, observing, task)
-    refusals.check_draft(job, engine.draft, engine.tables(engine.draft), samples)
+    # Prepare each graph, and refuse what the config cannot give.
+    parts = _prepared(job, samples, judged_on)
+    _check_request(job, parts)
 
-    # Search. Each trial runs the three stages below, and the evaluation samples play no part.
-    validation = _validation(
-        job, task if engine.draft.layers or config.tune.enabled else None, samples
+    # Choose the quick methods, the schemes, and then the slow methods. Each trial plans, solves
+    # and emits.
+    for part in parts.values():
+        part.methods.begin()
+    parts = {name: with_better_folds(part) for name, part in parts.items()}
+    allocator = Allocator(job, samples, parts)
+    allocation = allocator.begin()
+    for name, part in parts.items():
+        part.methods.finish(allocation.settings(name))
+    if job.config.tune.enabled:
+        allocation = allocator.tune(allocation)
+
+    results = {
+        name: _finish(part, allocation.settings(name), allocation.methods(name))
+        for name, part in parts.items()
+    }
+    refusals.check_not_empty(job, [(x.plan, x.tables) for x in results.values()])
+    calibration = joined(job.model, {name: x.record for name, x in results.items()})
+    assert calibration is not None
+    calibration = calibration.model_copy(
+        update={
+            "samples": samples.fitting.samples,
+            "steering_samples": samples.validation.samples,
+            "regions": allocation.records(job.model),
+            "tune": allocation.tune,
+        }
     )
-    widths: Levels | None = None
+    tables = joined(job.model, {name: x.tables for name, x in results.items()})
+    floats = {name: part.floats for name, part in parts.items()}
+    return Draft(
+        {name: x.graph for name, x in results.items()},
+        judged_on,
+        samples.evaluation.origin,
+        task=allocator.task,
+        rounded={name: x.rounded for name, x in results.items() if x.rounded},
+        verdicts=[verdict for x in floats.values() for verdict in x.verdicts()],
+        warnings=[
+            *samples.notes,
+            *(text for x in floats.values() for text in x.warnings()),
+            *_cautions(job, [x.plan for x in results.values()], samples),
+        ],
+        remarks=samples.fitting.remarks,
+        tuned=tuned_config(job, allocation) if job.config.tune.enabled else None,
+        sections={
+            "calibration": calibration,
+            "embedding": tables if tables and (tables.tables or tables.skipped) else None,
+            "fusion": joined(job.model, {name: x.fusion for name, x in floats.items()}),
+        },
+    )
 
-    def mix_widths(quick: Collection[str]) -> None:
-        nonlocal widths
-        if validation and mixes_widths(config):
-            widths = choose_widths(job, engine, validation, quick)
-            engine.settings = raised(engine.settings, widths)
 
-    methods, gains = choose_methods(engine, config, validation, mix_widths)
-    levels: Levels = {}
-    tuned = None
-    if config.tune.enabled and validation:
-        levels, methods, tuned = tune(job, samples, validation, engine, methods)
+def _prepared(job: Job, samples: Samples, judged_on: Sequence[Batch]) -> dict[str, Part]:
+    parts = {}
+    for name, fed in samples.by_graph(job).items():
+        own = job.for_graph(name)
+        if fed.fitting:
+            parts[name] = Part(own, fed, fed.fitting, has_data=True)
+        elif job.model.has_parts:
+            parts[name] = Part(own, fed, made_up_inputs(own), has_data=False)
+        else:
+            parts[name] = Part(own, fed, judged_on, has_data=bool(samples.evaluation))
+    return parts
 
-    plan = engine.plan(raised(engine.settings, levels), methods)  # which collects the statistics
-    solution, tables = engine.solve(plan, methods), engine.tables(plan, methods)
-    refusals.check_not_empty(job, plan, tables)
-    model = engine.emit(solution)  # which ends with the target's final passes
 
-    rounded, left = None, tuple(x for x in left_in_float(solution) if x.reason != UNQUANTIZED)
+def _check_request(job: Job, parts: Mapping[str, Part]) -> None:
+    by_file = {job.model.prefix(name).removesuffix(": "): part for name, part in parts.items()}
+    names = {file: part.engine.names for file, part in by_file.items()}
+    check_patterns(
+        job.config, names, {file: x.floats.original_names for file, x in by_file.items()}
+    )
+    drafts = [(x.engine.draft, x.engine.tables(x.engine.draft)) for x in parts.values()]
+    refusals.check_not_empty(job, drafts)
+    refusals.check_settings(job.config, drafts)
+    for part in parts.values():
+        refusals.check_draft(part.engine.draft, part.samples)
+
+
+@dataclass(frozen=True)
+class _Finished:
+    graph: ir.Model
+    # With float16, what its drift is measured on.
+    rounded: ir.Model | None
+    plan: Plan
+    record: CalibrationRecord
+    tables: EmbeddingRecord
+
+
+def _finish(part: Part, settings: Settings, methods: Methods) -> _Finished:
+    engine, config = part.engine, part.job.config
+    plan = engine.plan(settings, methods)  # which collects the statistics
+    solution = engine.solve(plan, methods)
+    graph, rounded = engine.emit(solution), None  # which ends with the target's final passes
+    left = tuple(x for x in left_in_float(solution) if x.reason != UNQUANTIZED)
     if config.float_type == "float16":
-        nodes = engine.settings.nodes
-        excluded = {name for name in nodes if any(matches(x, name) for x in config.exclude)}
-        halves = Halves(model, observing, excluded)
-        model, rounded = halves.model, halves.rounded
-        left = (*halves.kept, *(left if plan.layers else ()))
-
+        excluded = {
+            name for name in settings.nodes if any(matches(x, name) for x in config.exclude)
+        }
+        halved = Float16Graph(graph, part.observing, excluded)
+        graph, rounded = halved.model, halved.rounded
+        left = (*halved.kept, *(left if plan.layers else ()))
     layers, activations = summarise(solution)
     record = CalibrationRecord(
-        samples=samples.fitting.samples,
-        steering_samples=samples.validation.samples,
-        cache=cache.record() if cache else None,
+        samples=part.samples.fitting.samples,
+        steering_samples=part.samples.validation.samples,
+        cache=part.cache.record() if part.cache else None,
         layers=layers,
         activations=activations,
         left_in_float=left,
-        methods=tuple(x if x.name in methods or not x.kept else _given_up(x) for x in gains),
-        tune=tuned,
+        methods=part.methods.records(methods),
     )
-    embedding = tables if tables.tables or tables.skipped else None
-    return Draft(
-        model,
-        batches,
-        samples.evaluation.origin,
-        task=task,
-        rounded=rounded,
-        verdicts=list(floats.verdicts()),
-        warnings=[*samples.notes, *floats.warnings(), *_cautions(job, plan, record)],
-        remarks=samples.fitting.remarks,
-        tuned=pinned(config, engine, methods, widths, levels) if config.tune.enabled else None,
-        sections={"calibration": record, "embedding": embedding, "fusion": floats.fusion},
-    )
+    return _Finished(graph, rounded, plan, record, engine.tables(plan, methods))
 
 
-def _given_up(method: MethodRecord) -> MethodRecord:
-    return method.model_copy(update={"kept": False, "note": "--tune met the gates only without it"})
-
-
-def _cache(job: Job, samples: Samples) -> Cache | None:
-    if job.config.cache is None:
-        return None
-    identity = fingerprint_batches(samples.fitting), repr(VERSIONS), job.runtime.provider
-    return Cache(settled(job.config.cache), identity)
-
-
-def _validation(job: Job, task: Task | None, samples: Samples) -> Validation | None:
-    """With too few samples to set any aside, a check on the fitted ones still catches real harm."""
-    batches = samples.validation or samples.fitting[:_FEW_BATCHES]
-    searches = requested(job.config)[1] or job.config.tune.enabled or mixes_widths(job.config)
-    return Validation(job, task, batches) if task and batches and searches else None
-
-
-def _cautions(job: Job, plan: Plan, record: CalibrationRecord) -> Iterator[str]:
-    if not plan.target.is_foreign and plan.target.pair_bound is None and saturates(job.runtime):
+def _cautions(job: Job, plans: Sequence[Plan], samples: Samples) -> Iterator[str]:
+    if plans[0].target.pair_bound is None and not job.runtime.foreign and saturates(job.runtime):
         yield (
             f"This processor overflows on the weights of the target {job.config.target}, so the "
             "model drifts more here than it will there. Calibrate on a processor with VNNI."
         )
-    if record.samples < _FEW_SAMPLES and any(x.is_static for x in plan.quantizers):
-        yield f"Ranges were taken from only {record.samples} of the samples; others may be clipped."
+    count = samples.fitting.samples
+    if count < _FEW_SAMPLES and any(x.is_static for plan in plans for x in plan.quantizers):
+        yield f"Ranges were taken from only {count} of the samples; others may be clipped."

@@ -1,5 +1,8 @@
 """What `calibrate` did, as the report tells it."""
 
+from collections.abc import Sequence
+from typing import Any, Self
+
 from quantcli.system.record import Record
 
 
@@ -69,8 +72,20 @@ class MethodRecord(Record):
     note: str = ""
 
 
+class RegionRecord(Record):
+    """A table, or a layer with any `others` that read its weight, and the scheme that it has."""
+
+    name: str
+    others: tuple[str, ...] = ()
+    scheme: str
+    reason: str | None = None
+    """Why that is not the config's scheme, if it is not."""
+    alone_db: float | None = None
+    """The output's SQNR if only this region had the config's scheme, where that was measured."""
+
+
 class RankRecord(Record):
-    """The output SQNR with only this layer quantized, or an estimate, and its new level."""
+    """The output SQNR with only this region quantized, or an estimate, and any new scheme."""
 
     name: str
     sqnr_db: float
@@ -81,12 +96,15 @@ class TuneRecord(Record):
     """The mixed-precision search."""
 
     met: bool
+    """Whether the result passed."""
+    conflict: tuple[str, ...] = ()
+    """If not, the gates that no trial could meet together."""
     timed_out: bool
     trials: int
     ranking: tuple[RankRecord, ...]
     config_file: str | None
     float_kernels: tuple[str, ...] = ()
-    """The layers that were faster in float. Their weights are still stored in 8 bits."""
+    """The layers that were moved to float kernels. Their weights are still stored in 8 bits."""
     latency_ratio: float | None = None
     """Under a latency gate, the search's own timing of its answer."""
 
@@ -112,4 +130,11 @@ class CalibrationRecord(Record):
     """Quantized tensors that are neither the input nor the output of a layer."""
     left_in_float: tuple[FloatRecord, ...]
     methods: tuple[MethodRecord, ...]
+    regions: tuple[RegionRecord, ...] = ()
     tune: TuneRecord | None = None
+
+    @classmethod
+    def joined_fields(cls, records: Sequence[Self]) -> dict[str, Any]:
+        caches = [dict(record.cache) for record in records if record.cache]
+        totals = {key: sum(cache[key] for cache in caches) for key in CacheRecord.model_fields}
+        return {"cache": CacheRecord(**totals) if caches else None}

@@ -1,8 +1,9 @@
 """Dividing the data of `calibrate`: to fit on, to check choices on, and to report drift on."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cache
 
 from quantcli.config.schema import Config
 from quantcli.data.batches import Batches
@@ -12,11 +13,12 @@ from quantcli.data.split import split, without_copies
 from quantcli.evaluate.gates import limits_drift
 from quantcli.evaluate.job import Job
 from quantcli.evaluate.trust import FEWEST_SAMPLES, weak_data
-from quantcli.graph.load import Source
-from quantcli.runtime.samples import InputSpec
+from quantcli.model.driver import Sessions
+from quantcli.model.model import Model
+from quantcli.model.runner import Runner
 from quantcli.runtime.states import recurrent_inputs
 from quantcli.system.errors import DataError
-from quantcli.system.progress import track
+from quantcli.system.progress import step, track
 
 _NONE = Batches(origin="generated")
 _VALIDATION_SHARE, _MOST_VALIDATION_SAMPLES = 1 / 8, 64
@@ -28,6 +30,7 @@ _HELD_OUT = (2 * FEWEST_SAMPLES, FEWEST_SAMPLES)
 _PERCENT_STEP, _MOST_PERCENT = 3, 70
 # Real sets repeat a few samples, as sentences do in pairs of sentences.
 _SEEN_SHARE = 0.1
+_FEW_BATCHES = 8
 
 
 @dataclass(frozen=True)
@@ -49,6 +52,30 @@ class Samples:
         held_out = self.evaluation if self.evaluation.origin == "held_out" else _NONE
         return self.fitting + self.validation + held_out
 
+    @property
+    def steering(self) -> Batches:
+        """With too few to set any aside, a check on some fitted samples still catches real harm."""
+        return self.validation or self.fitting[:_FEW_BATCHES]
+
+    def by_graph(self, job: Job) -> dict[str, "Samples"]:
+        """What each graph is fed for the samples to fit on and to check choices on."""
+
+        @cache
+        def load() -> Sessions:
+            with step("Loading the original"):
+                return Runner.load(job.model, job.runtime).sessions
+
+        def fed(batches: Batches) -> Mapping[str, Batches]:
+            if not batches:
+                return dict.fromkeys(job.model.graphs, _NONE)
+            return job.model.driver.fed(load, batches)
+
+        fitting, validation = fed(self.fitting), fed(self.validation)
+        return {
+            part: Samples(fitting[part], validation[part], is_single=self.is_single)
+            for part in job.model.graphs
+        }
+
     def noted_in(self, job: Job) -> Job:
         """The job with the holdout that was taken, so that its tuned config splits the same way."""
         if self.raised_holdout is None:
@@ -57,20 +84,17 @@ class Samples:
 
 
 def open_samples(
-    model: Source,
-    config: Config,
-    data: DataSource | None,
-    eval_data: DataSource | None,
-    inputs: Sequence[InputSpec] | None = None,
+    model: Model, config: Config, data: DataSource | None, eval_data: DataSource | None
 ) -> Samples:
     """Open and divide the data, without its copies. `max_samples` caps `data` alone."""
-    evaluation, states = _NONE, recurrent_inputs(model.model)
+    source, inputs = model.entry, model.driver.sample_inputs
+    evaluation, states = _NONE, recurrent_inputs(source.model)
     if eval_data is not None:
         uncapped = config.model_copy(update={"max_samples": None})
-        evaluation = replace(open_for(model, eval_data, uncapped, inputs), origin="eval_data")
+        evaluation = replace(open_for(source, eval_data, uncapped, inputs), origin="eval_data")
     if data is None:
         return Samples(evaluation=evaluation)
-    given = open_for(model, data, config, inputs)
+    given = open_for(source, data, config, inputs)
     sketches = Sketches(track(given, "Reading the data"), states, given.clips)
     if sketches.blank == len(sketches):
         raise DataError(

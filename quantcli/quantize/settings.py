@@ -1,16 +1,18 @@
 """The config as each node and each table sees it. It is resolved once, and a search edits it."""
 
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 import onnx_ir as ir
 
-from quantcli.config.matching import matches, settings_for
+from quantcli.config.matching import matches, sections_for, settings_for
 from quantcli.config.quantization import Bits, Observer
 from quantcli.config.schema import Config
+from quantcli.evaluate.tasks.task import Usage
 from quantcli.quantize.embedding.table import Table
 from quantcli.targets import target_named
+from quantcli.targets.scheme import Scheme
 from quantcli.targets.target import Target
 
 UNQUANTIZED = "its bits are set to float"
@@ -19,26 +21,30 @@ UNQUANTIZED = "its bits are set to float"
 Edits = Mapping[str, Mapping[str, Any]]
 
 
+def exclusion(config: Config, names: Collection[str]) -> str | None:
+    """The reason, if `exclude` fits one of the names."""
+    patterns = (p for p in config.exclude if any(matches(p, name) for name in names))
+    return next((f"excluded by {pattern}" for pattern in patterns), None)
+
+
 @dataclass(frozen=True)
 class NodeSettings:
     """With a `float_reason`, the node or table is left alone."""
 
-    weight_bits: int
-    # None leaves activations in float.
-    activation_bits: int | None
-    dynamic: bool
+    scheme: Scheme
     activation_dtype: str
     observer: Observer
     threshold: float | None
     per_channel: bool
     block_size: int | None
     codec: str
-    at_load: bool
     # `mode: full`, and whether `quantize_op_types` names this type.
     full: bool
     named: bool
     thorough: bool
     seed: int
+    # An operator's section or an override gives its widths, so the allocator leaves them.
+    has_own_bits: bool = False
     float_reason: str | None = None
     # With this, a layer computes in float, but its weight is still stored as codes.
     compute_reason: str | None = None
@@ -54,36 +60,36 @@ class NodeSettings:
         """The settings of something that goes by `names`, and is of these operator types."""
         own, selected = settings_for(config, names, types), config.quantize_op_types
         named = not set(types).isdisjoint(selected or ())
-        patterns = (p for p in config.exclude if any(matches(p, name) for name in names))
-        reason = next((f"excluded by {pattern}" for pattern in patterns), None)
+        reason = exclusion(config, names)
         if not reason and types and selected is not None and not named:
             reason = f"{types[0]} is not in quantize_op_types"
             if types[1:]:
                 reason = f"quantize_op_types has neither {types[0]} nor {types[-1]}"
         if own.bits.weights == "float":
             reason = reason or UNQUANTIZED
+        activation_bits = None if own.bits.activations == "float" else own.bits.activations
+        scheme = Scheme(
+            8 if own.bits.weights == "float" else own.bits.weights,
+            activation_bits,
+            dynamic=own.activation_scales == "dynamic" and activation_bits is not None,
+            at_load=own.decode_at_load and activation_bits is None,
+        )
         return cls(
-            weight_bits=8 if own.bits.weights == "float" else own.bits.weights,
-            activation_bits=None if own.bits.activations == "float" else own.bits.activations,
-            dynamic=own.activation_scales == "dynamic",
+            scheme=scheme,
             activation_dtype=own.activation_dtype or target_named(own.target).activation_dtypes[0],
             observer=own.observer,
             threshold=own.threshold,
             per_channel=own.granularity == "channel",
             block_size=own.block_size,
             codec=own.codec,
-            at_load=own.decode_at_load,
-            full=own.mode == "full" or target_named(own.target).all_integer,
+            full="full" in (own.mode, target_named(own.target).mode),
             named=named,
             thorough=own.effort != "fast",
             seed=own.seed,
+            has_own_bits=any(section.bits for section in sections_for(config, names, types)),
             float_reason=reason,
             widened=config.bits.weights == 4 and own.bits.weights == 8,
         )
-
-    @property
-    def is_static(self) -> bool:
-        return self.activation_bits is not None and not self.dynamic
 
 
 @dataclass(frozen=True, eq=False)
@@ -94,9 +100,17 @@ class Settings:
     default: NodeSettings
     nodes: Mapping[str, NodeSettings]
     tables: Mapping[str, NodeSettings]
-    # The task's: any channel may fire as strongly as others did in calibration.
-    has_rare_peaks: bool = False
-    decodes: bool = False
+    usage: Usage = field(default_factory=Usage)
+
+    def __eq__(self, other: object) -> bool:
+        """For the settings of one graph, whose target, default and usage are always the same."""
+        return isinstance(other, Settings) and (self.nodes, self.tables) == (
+            other.nodes,
+            other.tables,
+        )
+
+    def __hash__(self) -> int:
+        return len(self.nodes)
 
     def edited(self, edits: Edits) -> Self:
         """With some fields changed, for the nodes and tables that `edits` names."""
@@ -126,7 +140,7 @@ def resolve_settings(
         for table in tables
     }
     for table in (x for x in tables if x.tied and spared is not config):
-        inherits = NodeSettings.of(config, table.names, table.types).weight_bits == 4
+        inherits = NodeSettings.of(config, table.names, table.types).scheme.weight_bits == 4
         own = by_table[table.name]
-        by_table[table.name] = replace(own, widened=inherits and own.weight_bits == 8)
+        by_table[table.name] = replace(own, widened=inherits and own.scheme.weight_bits == 8)
     return Settings(target_named(config.target), NodeSettings.of(config), nodes, by_table)

@@ -54,11 +54,11 @@ def left_in_float(solution: Solution) -> tuple[FloatRecord, ...]:
 def _layer(
     planned: LayerPlan, solved: SolvedLayer, quantizers: dict[Quantizer, ActivationRecord]
 ) -> LayerRecord:
-    scheme, scales = planned.weights, solved.qparams.scale
-    granularity = "channel" if scheme.per_channel else "tensor"
+    format_, scales = planned.weights, solved.qparams.scale
+    granularity = "channel" if format_.per_channel else "tensor"
     weight = WeightRecord(
-        dtype=scheme.type.name,
-        granularity=f"block {scheme.block_size}" if scheme.block_size else granularity,
+        dtype=format_.type.name,
+        granularity=f"block {format_.block_size}" if format_.block_size else granularity,
         scale_min=float(scales.min()),
         scale_max=float(scales.max()),
         sqnr_db=solved.sqnr_db,
@@ -96,7 +96,7 @@ def _activation(quantizer: Quantizer, solved: SolvedQuantizer) -> ActivationReco
         zero_point=qparams.zero_point,
         low=qparams.low,
         high=qparams.high,
-        observer=quantizer.scheme.observer.name,
+        observer=quantizer.format.observer.name,
         clipped=clipped,
         sqnr_db=sqnr_db(signal, noise),
         histogram=HistogramRecord(low=low, high=high, counts=np.ceil(counts).astype(int).tolist()),

@@ -1,5 +1,6 @@
 """Running a model in onnxruntime."""
 
+import copy
 import os
 import time
 from collections import Counter
@@ -15,13 +16,12 @@ from quantcli.graph import storage
 from quantcli.graph.load import Source, damaged, read
 from quantcli.numerics.arrays import Array
 from quantcli.runtime.providers import CPU, PLUGINS
-from quantcli.runtime.samples import Batch, InputSpec
+from quantcli.runtime.samples import Batch, Feeds, InputSpec
 from quantcli.system import memory
-from quantcli.system.errors import ConfigError, DataError, ModelError, QuantcliError
+from quantcli.system.errors import ConfigError, DataError, ModelError
 from quantcli.system.threads import cores
 
 _FATAL_ONLY = 4
-_RUNS_KEPT = 500
 # Packing weights for speed makes a private copy of them, which a large model cannot afford.
 _UNPACKED_FROM_BYTES = 1 << 30
 _HUGE_TENSOR_BYTES = 256 << 20
@@ -122,13 +122,11 @@ class Session:
             reason = _brief(error).replace(str(path), path.name) if path else _brief(error)
             raise ModelError(f"onnxruntime cannot load the model: {reason}") from error
         if runtime.provider not in self._session.get_providers():
-            raise QuantcliError(
-                f"onnxruntime could not start {runtime.provider}. Check its drivers and libraries, "
-                "or choose another --provider."
-            )
+            raise _not_started(runtime, "it fell back to the CPU")
         if is_large:
             memory.release()
-        self.threads, self.seconds = runtime.cores, list[float]()  # of its first runs, and the last
+        self.threads, self.last_seconds = runtime.cores, 0.0
+        self._further_feeds: Feeds = {}
         self.output_names: list[str] = [output.name for output in self._session.get_outputs()]
 
     def placement(self) -> dict[str, int]:
@@ -138,12 +136,18 @@ class Session:
             counts[part.ep_name] += len(part.get_nodes())
         return dict(counts)
 
+    def also_fed(self, feeds: Feeds) -> "Session":
+        """The same loaded model, which gets these inputs too in every run."""
+        session = copy.copy(self)
+        session._further_feeds = feeds
+        return session
+
     def run(self, batch: Batch, outputs: Sequence[str] | None = None) -> dict[str, Array]:
         names = list(self.output_names if outputs is None else outputs)
         try:
             start = time.perf_counter()
-            results = self._session.run(names, dict(batch.feeds))
-            self.seconds[_RUNS_KEPT:] = [time.perf_counter() - start]
+            results = self._session.run(names, {**batch.feeds, **self._further_feeds})
+            self.last_seconds = time.perf_counter() - start
             return dict(zip(names, results, strict=True))
         except Exception as error:
             raise ModelError(
@@ -201,10 +205,14 @@ def check_starts(runtime: Runtime) -> None:
     try:
         Session(ir.Model(graph, ir_version=8), runtime)
     except ModelError as error:
-        raise ConfigError(
-            f"{runtime.provider} does not start. Check its drivers and each --provider-option. "
-            f"onnxruntime says: {_brief(error.__cause__ or error)}."
-        ) from error
+        raise _not_started(runtime, _brief(error.__cause__ or error)) from error
+
+
+def _not_started(runtime: Runtime, reason: str) -> ConfigError:
+    return ConfigError(
+        f"{runtime.provider} does not start: {reason}. Check its drivers and each "
+        "--provider-option, or choose another --provider."
+    )
 
 
 def saturates(runtime: Runtime) -> bool:

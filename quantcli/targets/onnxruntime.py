@@ -12,18 +12,66 @@ import onnx_ir as ir
 from quantcli.graph import edit
 from quantcli.graph.activations import absorbed_clamp, is_gate
 from quantcli.numerics.arithmetic import SMALLEST_SCALE, IntType, QParams
-from quantcli.targets.target import Bias, Target, Traits
+from quantcli.targets.scheme import (
+    FLOAT,
+    FLOAT_COST,
+    INTEGER_COST,
+    SIMULATED,
+    W4,
+    W8,
+    W8_AT_LOAD,
+    W8A8,
+    W8A8_DYNAMIC,
+    W16,
+    W16_AT_LOAD,
+    Kernel,
+    Scheme,
+)
+from quantcli.targets.target import CONCAT_RANGE_RATIO, Bias, Target, Traits
 
+# It runs any widths as they are written, though it has kernels for few.
+ANY_WIDTHS = {
+    Scheme(weights, activations, dynamic): SIMULATED
+    for weights in (4, 8, 16)
+    for activations, dynamic in ((4, False), (8, False), (8, True), (16, False), (None, False))
+}
+INTEGER, AT_LOAD = Kernel("integer", INTEGER_COST), Kernel("at load", FLOAT_COST)
+# It folds a Cast and a Mul at load, but would run a DequantizeLinear on every call.
+_SCHEMES = ANY_WIDTHS | {
+    W8A8: INTEGER,
+    W8A8_DYNAMIC: INTEGER,
+    W8: Kernel("at load"),
+    W8_AT_LOAD: AT_LOAD,
+    W16: AT_LOAD,
+    W16_AT_LOAD: Kernel("at load"),
+    FLOAT: Kernel("float", FLOAT_COST),
+}
+# MatMulNBits is slower than float on many rows, and much faster on one.
+_PACKED_COST = replace(FLOAT_COST, product=3.7)
+_DENSE_SCHEMES = {
+    W4: Kernel("packed", replace(_PACKED_COST, weight=3.5), scale_bytes=2),
+    W8: Kernel("packed", replace(_PACKED_COST, weight=5)),
+}
+
+
+def _picks_nearest(resize: ir.Node) -> bool:
+    crops = edit.attribute(resize, "coordinate_transformation_mode") == "tf_crop_and_resize"
+    return edit.attribute(resize, "mode", "nearest") == "nearest" and not crops
+
+
+_BY_CHANNEL = Traits(smart=True, keeps_channels=True)
 OPERATORS = {
-    **dict.fromkeys(("Add", "Concat"), Traits(smart=True, keeps_channels=True, variadic=True)),
-    **dict.fromkeys(
-        ("AveragePool", "GlobalAveragePool", "LeakyRelu"), Traits(smart=True, keeps_channels=True)
-    ),
-    **dict.fromkeys(
-        ("MaxPool", "Resize"), Traits(smart=True, keeps_channels=True, passes_codes=True)
-    ),
-    **dict.fromkeys(("Mul", "MatMul"), Traits(variadic=True)),
-    **dict.fromkeys(("Sigmoid", "Softmax", "Relu", "Clip"), Traits()),
+    # A narrow input does no harm in a sum, until it is less than a single step.
+    "Add": replace(_BY_CHANNEL, variadic=True, most_range_ratio=256),
+    "Concat": replace(_BY_CHANNEL, variadic=True, most_range_ratio=CONCAT_RANGE_RATIO),
+    **dict.fromkeys(("AveragePool", "GlobalAveragePool", "LeakyRelu"), _BY_CHANNEL),
+    "MaxPool": replace(_BY_CHANNEL, passes_codes=True),
+    "Resize": replace(_BY_CHANNEL, passes_codes=True, accepts=_picks_nearest),
+    "Mul": Traits(variadic=True),
+    "MatMul": Traits(variadic=True, gives_codes=False),
+    # Steps of more than a half would change probabilities by a quarter.
+    "Softmax": Traits(most_range=128),
+    **dict.fromkeys(("Sigmoid", "Relu", "Clip"), Traits()),
     **dict.fromkeys(
         ("Reshape", "Transpose", "Flatten", "Squeeze", "Unsqueeze"), Traits(passes_codes=True)
     ),
@@ -176,10 +224,13 @@ def _unshare(editor: edit.Editor, quantizer: ir.Node) -> None:
 
 
 VNNI = Target(
+    schemes=_SCHEMES,
+    dense_schemes=_DENSE_SCHEMES,
     layers={"Conv": "always", "Gemm": "for_operators", "MatMul": "never"},
     operators=OPERATORS,
     bias=_bias,
-    decodes_at_load=True,
+    # Enough for a mobile net's depthwise layers and its stem, which are about 3% and 1.5%.
+    float_share=0.045,
     final_passes=(
         add_barriers,
         _unshare_signed_codes,

@@ -6,6 +6,7 @@ and QuantizeLinear on its output.
 
 import math
 from collections.abc import Mapping
+from dataclasses import replace
 
 import numpy as np
 import onnx_ir as ir
@@ -16,7 +17,8 @@ from quantcli.graph.layers import read_layer
 from quantcli.graph.masks import clamp_masks
 from quantcli.graph.shapes import dimensions, infer_shapes
 from quantcli.numerics.arithmetic import INT32, UINT8, IntType, QParams, qparams_for, quantize
-from quantcli.targets.target import Target, Traits
+from quantcli.targets.scheme import INTEGER_COST, W8A8, W8A16, Kernel, NodeCost
+from quantcli.targets.target import CONCAT_RANGE_RATIO, Target, Traits
 
 # A masked score has to share a grid with the real ones, and still vanish in the Softmax.
 _MASK = -40.0
@@ -24,8 +26,10 @@ _MASK = -40.0
 _HASH_FACTOR = 1 << 16
 _NORMS = ("LayerNormalization", "InstanceNormalization")
 _MOVERS = ("Reshape", "Transpose", "Flatten", "Squeeze", "Unsqueeze", "Slice", "Gather", "Expand")
-_OPERATORS = {
-    **dict.fromkeys(("Add", "Concat"), Traits(keeps_channels=True, variadic=True)),
+_TRAITS = {
+    "Add": Traits(keeps_channels=True, variadic=True),
+    # It computes nothing, so it alone may stay in float.
+    "Concat": Traits(keeps_channels=True, variadic=True, most_range_ratio=CONCAT_RANGE_RATIO),
     **dict.fromkeys(("Sub", "Mul", "Div", "Pow", "Min", "Max", "Where"), Traits(variadic=True)),
     **dict.fromkeys(("MatMul", "PRelu"), Traits(variadic=True)),
     **dict.fromkeys(("AveragePool", "GlobalAveragePool", "LeakyRelu"), Traits(keeps_channels=True)),
@@ -38,6 +42,7 @@ _OPERATORS = {
     "LpNormalization": Traits(),
     "Tanh": Traits(fixed=(-1.0, 1.0)),
 }
+_OPERATORS = {name: replace(traits, stores_constants=True) for name, traits in _TRAITS.items()}
 
 
 def _objection(model: ir.Model) -> str | None:
@@ -162,22 +167,22 @@ def _store(
 
 
 QNN = Target(
+    # No NPU was timed, so the costs only put the kernels in order.
+    schemes={
+        W8A8: Kernel("integer", INTEGER_COST),
+        W8A16: Kernel("integer", replace(INTEGER_COST, product=2, depthwise_product=20, output=60)),
+    },
+    node_cost=NodeCost(float_pass=math.inf),
+    mode="full",
     layers=dict.fromkeys(("Conv", "ConvTranspose", "Gemm", "MatMul"), "always"),
     operators=_OPERATORS,
     activation_dtypes=("uint8",),
     bias=lambda *_: "int32",
-    weight_bits=(8,),
-    activations=(8, 16),
-    kernel_bits=(8, 16),
     tables="constant",
-    all_integer=True,
-    bypasses=False,
-    is_foreign=True,
     provider="qnn",
     objection=_objection,
     opset=21,
     lowerings=(_lower,),
-    raises_to_wide=False,
-    mixes_float=False,
+    unsuited_methods=("outliers", "hadamard", "pointwise"),
     final_passes=(_quantize_constants,),
 )

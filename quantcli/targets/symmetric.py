@@ -5,15 +5,32 @@ around layers that are excluded or have 4-bit inputs.
 """
 
 from quantcli.targets import onnxruntime
+from quantcli.targets.scheme import (
+    FLOAT,
+    FLOAT_COST,
+    W8_AT_LOAD,
+    W8A8,
+    W8A8_DYNAMIC,
+    W16_AT_LOAD,
+    Kernel,
+)
 from quantcli.targets.target import Target
 
+_SCHEMES = onnxruntime.ANY_WIDTHS | {
+    W8A8: onnxruntime.INTEGER,
+    W8A8_DYNAMIC: onnxruntime.INTEGER,
+    W8_AT_LOAD: onnxruntime.AT_LOAD,
+    W16_AT_LOAD: Kernel("at load"),
+    FLOAT: Kernel("float", FLOAT_COST),
+}
+
 SYMMETRIC = Target(
+    schemes=_SCHEMES,
     layers={**onnxruntime.ANY_CPU.layers, "ConvTranspose": "never"},
     operators=onnxruntime.OPERATORS,
     activation_dtypes=("int8", "auto"),
     symmetric=True,
     pair_bound=onnxruntime.ANY_CPU.pair_bound,
-    raises_to_wide=False,
-    mixes_float=False,
+    unsuited_methods=("pointwise",),
     final_passes=(onnxruntime.add_barriers,),
 )

@@ -1,14 +1,15 @@
-"""What a target is. The engine reads these fields, and never asks which target it has."""
+"""What a target is. The engine reads this data, and never asks which target it has."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 import onnx_ir as ir
 
-from quantcli.graph.edit import Editor, attribute, is_constant, is_op
+from quantcli.graph.edit import Editor, is_constant, is_op
 from quantcli.graph.layers import Layer
 from quantcli.numerics.arrays import Span
+from quantcli.targets.scheme import SIMULATED, Kernel, NodeCost, Scheme
 
 _FLOAT = ir.DataType.FLOAT
 
@@ -33,17 +34,42 @@ class Traits:
     keeps_channels: bool = False
     # Every input is data, not just the first.
     variadic: bool = False
+    # Its output is quantized too.
+    gives_codes: bool = True
+    # A final pass quantizes its constant inputs, so only computed floats get a quantizer.
+    stores_constants: bool = False
     # The span that the target wants for its output, less one step at the top.
     fixed: Span | None = None
+    # It stays in float if its inputs' ranges differ more times than this, or if its input's range
+    # is wider than that.
+    most_range_ratio: float | None = None
+    most_range: float | None = None
+    # Whether the kernel takes a node's attributes.
+    accepts: Callable[[ir.Node], bool] = lambda _: True
+
+
+# An input this much narrower than the widest would keep four of its eight bits.
+CONCAT_RANGE_RATIO = 16
 
 
 @dataclass(frozen=True, eq=False)
 class Target:
-    """A runtime's operator table, its number formats and its final passes."""
+    """A runtime's schemes and their costs, its operators, and its final passes."""
 
+    # Every scheme that a layer may have, with the kernel that then runs it.
+    schemes: Mapping[Scheme, Kernel]
     # The layers with an integer kernel. Quantizing another's input would only add error.
     layers: Mapping[str, Output]
     operators: Mapping[str, Traits]
+    # Where a plain matrix product has another kernel than other layers.
+    dense_schemes: Mapping[Scheme, Kernel] = field(default_factory=dict)
+    node_cost: NodeCost = field(default_factory=NodeCost)
+    # Without `--tune`, this share of the weights may leave integer kernels, for speed or accuracy.
+    float_share: float = 0.0
+    # The methods that are not tried unless the config asks for them.
+    unsuited_methods: tuple[str, ...] = ()
+    # The least `mode` that it can run.
+    mode: Literal["smart", "full"] = "smart"
     # The first is the default, and any other is refused.
     activation_dtypes: tuple[str, ...] = ("uint8", "int8", "auto")
     # Every zero point is 0.
@@ -52,22 +78,10 @@ class Target:
     pair_bound: int | None = None
     # How a layer of this type and input takes its bias; None if no integer kernel is known to run.
     bias: Callable[[str, ir.Value, ir.Model], Bias] | None = None
-    # What a config may ask for. Activations are also `float`, or `dynamic` in 8 bits.
-    weight_bits: tuple[int, ...] = (4, 8, 16)
-    activations: tuple[int | str, ...] = (4, 8, 16, "float", "dynamic")
-    # The widths of activations that its integer kernels take.
-    kernel_bits: tuple[int, ...] = (8,)
-    # If it names any, a block must have one of these sizes, and divide its axis.
-    block_sizes: tuple[int, ...] = ()
     # A table is looked up as codes and then decoded, dequantized whole, or one more constant.
     tables: Literal["decoder", "dequantized", "constant"] = "decoder"
-    # Every operator runs on integers, so no node may be added; final passes quantize constants.
-    all_integer: bool = False
-    # Outlier channels may pass a quantizer in float.
-    bypasses: bool = True
-    # This machine's kernels say nothing about it, so models run as written, and are not timed.
-    is_foreign: bool = False
-    # For a foreign one, the word in the name of an onnxruntime provider that does run it.
+    # The word in the name of the onnxruntime provider that runs it, if that is not the CPU's. On
+    # the CPU its models then run as written, and are not timed.
     provider: str | None = None
     # What it cannot take of a prepared model, with the remedy.
     objection: Callable[[ir.Model], str | None] = lambda _: None
@@ -76,31 +90,26 @@ class Target:
     # The least opset for its float model, and exact rewrites of that model.
     opset: int = 13
     lowerings: tuple[Callable[[ir.Model], None], ...] = ()
-    # `--tune` may give a layer 16-bit weights and float activations.
-    raises_to_wide: bool = True
-    # Float layers among integer ones cost it little.
-    mixes_float: bool = True
-    # It folds a Cast and a Mul at load, but would run a DequantizeLinear on every call.
-    decodes_at_load: bool = False
     final_passes: tuple[FinalPass, ...] = ()
+
+    def kernel(self, layer: Layer, scheme: Scheme) -> Kernel:
+        if layer.is_dense and scheme in self.dense_schemes:
+            return self.dense_schemes[scheme]
+        return self.schemes.get(scheme, SIMULATED)
 
     def data_inputs(self, node: ir.Node) -> dict[int, ir.Value]:
         """The inputs that carry activations, by position."""
-        inputs = node.inputs if self.operators[node.op_type].variadic else node.inputs[:1]
+        traits = self.operators[node.op_type]
+        inputs = node.inputs if traits.variadic else node.inputs[:1]
         found = {index: value for index, value in enumerate(inputs) if value is not None}
-        if not self.all_integer:
-            return found
-        return {i: x for i, x in found.items() if x.dtype == _FLOAT and not is_constant(x)}
+        if traits.stores_constants:
+            return {i: x for i, x in found.items() if x.dtype == _FLOAT and not is_constant(x)}
+        return found
 
     def has_integer_form(self, node: ir.Node) -> bool:
         """Whether `node` can run between a DequantizeLinear and a QuantizeLinear."""
         if not is_op(node, *self.operators) or len(node.outputs) != 1:
             return False
-        if self.all_integer:
-            return node.outputs[0].dtype == _FLOAT
-        if node.op_type == "Resize" and (
-            attribute(node, "mode", "nearest") != "nearest"
-            or attribute(node, "coordinate_transformation_mode") == "tf_crop_and_resize"
-        ):
-            return False
-        return all(value.dtype == _FLOAT for value in self.data_inputs(node).values())
+        traits = self.operators[node.op_type]
+        floats = node.outputs if traits.stores_constants else self.data_inputs(node).values()
+        return traits.accepts(node) and all(value.dtype == _FLOAT for value in floats)

@@ -10,6 +10,7 @@ import onnx_ir as ir
 
 from quantcli.graph import edit
 from quantcli.graph.layers import Layer
+from quantcli.targets.scheme import FLOAT, FLOAT_COST, INTEGER_COST, W4, W8, W8A8, Kernel
 from quantcli.targets.target import Target
 
 _LAYERS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
@@ -54,20 +55,21 @@ def _quantize_skips(editor: edit.Editor, layers: Mapping[str, bool | None]) -> N
 
 
 TENSORRT = Target(
+    # No GPU was timed, so the costs only put the kernels in order.
+    schemes={
+        W8A8: Kernel("integer", INTEGER_COST),
+        W8: Kernel("simulated", FLOAT_COST),
+        W4: Kernel("packed", FLOAT_COST, block_sizes=(64, 128)),
+        FLOAT: Kernel("float", FLOAT_COST),
+    },
     layers=dict.fromkeys(_LAYERS, "never"),
     operators={},
     activation_dtypes=("int8", "auto"),
     symmetric=True,
     bias=lambda *_: "float",
-    weight_bits=(4, 8),
-    activations=(8, "float"),
-    block_sizes=(64, 128),
     tables="dequantized",
-    is_foreign=True,
     provider="tensorrt",
     objection=_objection,
     skips=_skips,
-    raises_to_wide=False,
-    mixes_float=False,
     final_passes=(_quantize_skips,),
 )

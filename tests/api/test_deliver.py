@@ -13,6 +13,8 @@ from quantcli.config.resolve import resolve
 from quantcli.evaluate import measure
 from quantcli.evaluate.job import Draft, Output
 from quantcli.evaluate.record import Verdict
+from quantcli.model import runner
+from quantcli.model.layout import WHOLE
 from quantcli.runtime.samples import Batch
 from quantcli.runtime.session import Session
 from tests.nets import Net, run
@@ -25,6 +27,11 @@ def scaling(factor):
     net = Net()
     net.output(net.op("Mul", net.input("x", ["batch", 4]), net.const(factor), out="y"))
     return net
+
+
+def opened(command, model, config, output=None, **options):
+    outputs = {WHOLE: Output(output, output)} if output else {}
+    return open_job(command, model, {WHOLE: model}, outputs, config, **options)
 
 
 @pytest.fixture
@@ -46,10 +53,10 @@ def delivering(tmp_path):
         candidate = factor if isinstance(factor, ir.Model) else scaling(factor).ir()
         config = resolve(None, "calibrate", gates=gates, threads=1)
         output = tmp_path / "out" / "q.onnx"
-        with open_job("calibrate", model, Output(output, output), config) as job:
+        with opened("calibrate", model, config, output) as job:
             return deliver(
                 job,
-                Draft(candidate, batches, origin, **fields),
+                Draft({WHOLE: candidate}, batches, origin, **fields),
                 keep_failed=keep_failed,
                 dry_run=dry_run,
             )
@@ -118,6 +125,7 @@ def alive(monkeypatch):
         return session
 
     monkeypatch.setattr(measure, "Session", counted)
+    monkeypatch.setattr(runner, "Session", counted)
     monkeypatch.setattr(measure, "_LARGE_BYTES", 0)
     monkeypatch.setattr(measure, "_PACKED_BELOW_BYTES", 0)
     return counts
@@ -163,16 +171,14 @@ def test_a_latency_gate_times_both_models(delivering):
 def test_a_bad_request_is_refused_before_the_work(tmp_path, settings, message):
     config = resolve(None, "compare", **settings)
     model = scaling(1.0).save(tmp_path)
-    with pytest.raises(ConfigError, match=message), open_job("compare", model, None, config):
+    with pytest.raises(ConfigError, match=message), opened("compare", model, config):
         pytest.fail("the work started")
 
 
 @pytest.mark.parametrize("data", ["calib", "calib/000.npz"])
 def test_the_output_cannot_replace_the_data(tmp_path, data):
     model, output = scaling(1.0).save(tmp_path), tmp_path / "calib" / "000.npz"
-    opening = open_job(
-        "fuse", model, Output(output, output), resolve(None, "fuse"), inputs=[tmp_path / data]
-    )
+    opening = opened("fuse", model, resolve(None, "fuse"), output, inputs=[tmp_path / data])
     with pytest.raises(InputError, match="is an input"), opening:
         pytest.fail("the work started")
 
@@ -181,7 +187,7 @@ def test_threads_limit_numpy_and_the_provider_may_be_short(tmp_path):
     config = resolve(None, "compare", threads=1, provider="cpu")
     with (
         threadpool_limits(2),
-        open_job("compare", scaling(1.0).save(tmp_path), None, config) as job,
+        opened("compare", scaling(1.0).save(tmp_path), config) as job,
     ):
         assert {pool["num_threads"] for pool in threadpool_info()} <= {1}
         assert (job.runtime.threads, job.runtime.provider) == (1, "CPUExecutionProvider")

@@ -152,13 +152,61 @@ def test_it_asks_which_decoder_is_meant(tmp_path):
     ("name", "settings", "message"),
     [
         ("x.onnx", {}, "has to name a folder"),
-        ("x", {"shapes": {"input_ids": "1x4"}}, "is for one graph"),
-        ("x", {"tune": {"enabled": True}, "gates": {"max_kl": 0.1}}, "--max-size only"),
+        (
+            "x",
+            {"shapes": {"past_key_values.0.decoder.key": "1x1x4x64"}},
+            "changes from step to step",
+        ),
+        ("x", {"graph_methods": {"encoder.onnx": {"rounding": True}}}, f"Did you mean '{ENCODER}'"),
+        ("x", {"exclude": f"{ENCODER}: table"}, "fits no layer"),
     ],
 )
-def test_what_suits_only_one_graph_is_refused(merged, tmp_path, name, settings, message):
+def test_what_does_not_suit_these_graphs_is_refused(merged, tmp_path, name, settings, message):
     with pytest.raises(InputError, match=message):
         quantcli.calibrate(merged[0], merged[1], tmp_path / name, **settings)
+
+
+def test_a_shape_fixes_the_encoders_input_and_not_the_decoders_of_that_name(merged, tmp_path):
+    ids = {"input_ids": np.random.default_rng(0).integers(3, len(WORDS), (40, 6))}
+    result = quantcli.calibrate(merged[0], ids, tmp_path / "x", shapes={"input_ids": "1x6"})
+    shapes = [
+        next(x.shape for x in ort.InferenceSession(result.output / name).get_inputs())
+        for name in (ENCODER, MERGED)
+    ]
+    assert shapes[0] == [1, 6] and all(isinstance(size, str) for size in shapes[1])
+    assert result.report.task.kl < 0.05
+
+
+def test_tuning_meets_a_gate_on_the_whole_and_its_config_gives_every_graph_again(merged, tmp_path):
+    folder, text, plain = merged
+    gates = {"max_kl": plain.report.task.kl / 10, "max_size_ratio": 0.9}
+    tuned = quantcli.calibrate(folder, text, tmp_path / "x", gates=gates, tune={"enabled": True})
+    assert tuned.passed and tuned.report.calibration.tune.met
+    changed = [x.name for x in tuned.report.calibration.regions if x.reason]
+    assert {name.partition(":")[0] for name in changed} == {ENCODER, MERGED}
+    again = quantcli.calibrate(folder, text, tmp_path / "y", config=tuned.report.tuned_config)
+    for name in (ENCODER, MERGED):
+        assert (again.output / name).read_bytes() == (tuned.output / name).read_bytes()
+
+
+def test_the_counts_of_fusion_are_those_of_all_graphs(merged, tmp_path):
+    folder, _, result = merged
+    alone = [quantcli.fuse(folder / x, None, dry_run=True).report.fusion for x in (ENCODER, MERGED)]
+    assert result.report.fusion.nodes_before == sum(x.nodes_before for x in alone)
+    assert len({x.rule for x in result.report.fusion.rules}) == len(result.report.fusion.rules)
+
+
+def test_float16_graphs_are_loaded_as_they_are_written(merged, tmp_path, monkeypatch):
+    loaded, load = [], ort.InferenceSession
+
+    def noting(content, *arguments, **options):
+        loaded.append(getattr(content, "name", None))
+        return load(content, *arguments, **options)
+
+    monkeypatch.setattr(ort, "InferenceSession", noting)
+    settings = {"bits": "float", "float_type": "float16", "max_samples": 30}
+    report = quantcli.calibrate(merged[0], merged[1], tmp_path / "x", **settings).report
+    assert {ENCODER, MERGED} <= set(loaded) and 0 < report.task.kl < 1e-3
 
 
 def test_a_decoder_needs_its_first_token(tmp_path):

@@ -28,8 +28,15 @@ def test_a_provider_that_does_not_start_is_refused_before_the_model_is_read(tmp_
 
     monkeypatch.setattr(opening, "provider_named", lambda *_: "AzureExecutionProvider")
     monkeypatch.setattr("onnxruntime.InferenceSession", refuse)
-    monkeypatch.setattr(opening, "load", lambda _: pytest.fail("the model was read"))
-    with pytest.raises(ConfigError, match=r"does not start.*--provider-option.*no backend path"):
+    monkeypatch.setattr(opening, "open_model", lambda *_: pytest.fail("the model was read"))
+    with pytest.raises(ConfigError, match=r"does not start: no backend path.*--provider-option"):
+        calibrated(mixed_net(), tmp_path, effort="fast")
+
+
+def test_a_provider_that_gives_way_to_the_cpu_is_the_same_error(tmp_path, monkeypatch):
+    monkeypatch.setattr(opening, "provider_named", lambda *_: "AzureExecutionProvider")
+    monkeypatch.setattr("onnxruntime.InferenceSession.get_providers", lambda _: [opening.CPU])
+    with pytest.raises(ConfigError, match="does not start: it fell back to the CPU"):
         calibrated(mixed_net(), tmp_path, effort="fast")
 
 

@@ -72,6 +72,12 @@ EFFECTS = {
     ),
     "max_samples": lambda most, _, report: report.calibration.samples <= (most or 64),
 }
+REFUSED = {
+    ("quantize_op_types", "Relu"): "nothing to quantize",
+    ("exclude", "*"): "nothing to quantize",
+    ("exclude", "["): "fits no layer",
+    ("max_samples", "1"): "a single sample",
+}
 JUNK = st.sampled_from([None, -1, 0, 2.5, True, "", "x", [], [[]], {"x": 1}])
 
 
@@ -98,10 +104,15 @@ def test_any_mix_of_settings(data):
 
 
 @pytest.mark.parametrize(("key", "value"), [(k, x) for k in EFFECTS for x in SETTINGS[k]], ids=str)
-def test_each_setting_alone(key, value):
+def test_each_setting_alone_is_taken_and_shows(key, value):
+    """Only a setting that leaves nothing to do, or fits no layer, may be refused."""
     text = yaml.safe_dump({"effort": "fast", key: value})
-    if check("--eval-data", "eval", "--report", "r.json", config=text).exit_code == 0:
-        check_result(load_config("c.yaml"), Report.model_validate_json(Path("r.json").read_text()))
+    result = calibrate("--eval-data", "eval", "--report", "r.json", "--keep-failed", config=text)
+    if refusal := REFUSED.get((key, str(value))):
+        assert result.exit_code == 2 and refusal in result.stderr
+        return
+    assert result.exit_code in (0, 1), result.stderr
+    check_result(load_config("c.yaml"), Report.model_validate_json(Path("r.json").read_text()))
 
 
 def check_result(config, report):

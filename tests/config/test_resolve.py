@@ -108,6 +108,8 @@ def test_any_name_can_be_named_alone(name, other):
 def test_a_pattern_that_fits_nothing_gets_its_line_and_a_hint(tmp_path, pattern, meant):
     (tmp_path / "c.yaml").write_text(f"exclude:\n- /stem/*\n- {pattern}\n")
     with pytest.raises(ConfigError) as caught:
-        check_patterns(resolve(tmp_path / "c.yaml", "calibrate"), ["/stem/Conv", "/head/Gemm"])
+        check_patterns(
+            resolve(tmp_path / "c.yaml", "calibrate"), {"": ["/stem/Conv", "/head/Gemm"]}
+        )
     assert "c.yaml:3: exclude[1]" in str(caught.value)
     assert f"Did you mean {meant!r}?" in str(caught.value)

@@ -34,6 +34,30 @@ def source(tmp_path_factory):
     return net.save(tmp_path_factory.mktemp("methods"))
 
 
+def pointwise_before_hard_swish():
+    net = Net("pointwise")
+    net.output(net.op("HardSwish", net.op("Conv", net.image(), net.random(64, 4, 1, 1))))
+    return net
+
+
+def correlated_layers():
+    """Few directions carry the signal, so a later layer can tell it from earlier noise."""
+    net = Net("correlated")
+    net.sizes["batch"] = [16]
+    x = net.op("Relu", net.dense(net.input("x", ["batch", 64, 4]), 4, 64))
+    net.output(net.dense(net.op("Relu", net.dense(x, 64, 64)), 64, 16))
+    return net
+
+
+# A model and settings for each method that has too little to gain on `source` at 8 bits.
+EXAMPLES = {
+    "channel_scales": (None, {"bits": {"weights": 4, "activations": "float"}}),
+    "hadamard": (gated_language_model, {}),
+    "pointwise": (pointwise_before_hard_swish, {}),
+    "sequential": (correlated_layers, {}),
+}
+
+
 def up_to(name, included):
     """Each method may build on those before it."""
     count = list(METHODS).index(name) + included
@@ -44,12 +68,14 @@ def up_to(name, included):
 def trial(request, source, tmp_path_factory):
     """A method's name, its run, and a function that runs its model again."""
     name, folder = request.param, tmp_path_factory.mktemp("trial")
-    model = gated_language_model().save(folder) if name == "hadamard" else source
-    settings = {"bits": {"weights": 4, "activations": "float"}} if name == "channel_scales" else {}
+    build, settings = EXAMPLES.get(name, (None, {}))
+    model = build().save(folder) if build else source
 
     def again(stem, included):
         methods, cache = up_to(name, included), folder / f"cache-{included}"
-        return calibrated(model, folder, stem, methods=methods, cache=cache, **settings)
+        return calibrated(
+            model, folder, stem, methods=methods, cache=cache, float_layers=False, **settings
+        )
 
     return name, again("first", True), again
 
@@ -61,11 +87,10 @@ def scheme(request, source, tmp_path_factory):
     return settings, calibrated(source, tmp_path_factory.mktemp("plain"), **settings)
 
 
-def test_it_changes_the_model_does_no_harm_and_is_reported(trial):
+def test_it_makes_the_model_more_exact_and_is_reported(trial):
     name, run, again = trial
     without = again("without", False)
-    assert run.output.read_bytes() != without.output.read_bytes()
-    assert run.sqnr_db > without.sqnr_db - 0.5
+    assert run.sqnr_db > without.sqnr_db + 0.2
     assert run.methods[name].kept and name not in without.methods
 
 

@@ -1,24 +1,22 @@
 """Drift between two lists of outputs, with no model behind them."""
 
-from types import SimpleNamespace
-
 from quantcli.config.schema import Config
 from quantcli.evaluate import advice, gates
-from quantcli.evaluate.compare import compare
+from quantcli.evaluate.compare import tally
 from quantcli.evaluate.floor import judge_floor
 from quantcli.evaluate.record import Measurements
+from quantcli.model.outputs import Results
 from quantcli.runtime.samples import Batch
 
 
-def measured(wanted, actual, labels=None, size=None, **options):
+def measured(wanted, actual, labels=None, size=None, task_of=lambda *_: None, **options):
     """Each side is a list with an array, or a mapping of arrays, for each batch."""
     wanted, actual = ([x if isinstance(x, dict) else {"y": x} for x in s] for s in (wanted, actual))
     batches = [
         Batch({}, size or len(next(iter(want.values()))), f"batch {i}", labels and labels[i])
         for i, want in enumerate(wanted)
     ]
-    results = iter(actual)
-    return compare(wanted, SimpleNamespace(run=lambda _: next(results)), batches, **options)
+    return tally(zip(wanted, map(Results, actual), batches, strict=True), task_of, **options)
 
 
 def drift_of(wanted, actual, labels=None, **options):

@@ -19,6 +19,9 @@ class Scripted:
     def run(self, _):
         self.seconds.append(next(self._times) / 1000)
 
+    def follow(self, batch, _):
+        self.run(batch)
+
 
 @pytest.mark.parametrize(
     ("before", "after", "ratio", "warned"),

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from quantcli.evaluate.bootstrap import Sums
-from quantcli.evaluate.outputs import Recording, as_array
+from quantcli.model.outputs import Recording, as_array
 from tests.evaluate.replay import drift_of, output_of
 from tests.nets import sqnr_db
 

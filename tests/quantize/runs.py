@@ -54,6 +54,11 @@ class Run:
         return {layer.name: layer.reason for layer in self.report.calibration.left_in_float}
 
     @property
+    def changed(self) -> dict:
+        """The regions that the allocator gave another scheme than the config's."""
+        return {x.name: x for x in self.report.calibration.regions if x.reason}
+
+    @property
     def methods(self) -> dict:
         return {method.name: method for method in self.report.calibration.methods}
 

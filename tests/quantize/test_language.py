@@ -8,6 +8,7 @@ import pytest
 import quantcli
 from quantcli.numerics.arithmetic import IntType, quantize
 from quantcli.numerics.blocks import block_qparams
+from quantcli.quantize.methods import sequential
 from quantcli.system.errors import ConfigError
 from tests.decoders import gated_language_model
 from tests.quantize.runs import calibrated
@@ -62,7 +63,10 @@ def test_a_split_table_decodes_with_and_without_the_runtimes_optimizations(tmp_p
         assert np.linalg.norm(got - want) < 0.15 * np.linalg.norm(want)
 
 
-def test_at_four_bits_only_the_last_layer_of_a_block_is_refitted(source, tmp_path):
+def test_a_large_model_at_four_bits_refits_only_the_last_layer_of_a_block(
+    source, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(sequential, "MANY_WEIGHTS", 0)
     with_it, without = (
         calibrated(source, tmp_path, str(x), methods={"sequential": x}, mixed_widths=False, **FOUR)
         for x in (True, False)

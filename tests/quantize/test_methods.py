@@ -72,23 +72,6 @@ def test_the_flat_row_is_the_one_that_repeats():
     np.testing.assert_array_equal(flat_row(rows), rows[0])
 
 
-def test_a_noisy_stem_is_left_in_float_and_reported(tmp_path):
-    net = Net("stem")
-
-    def faint(rng, shape):  # the signal is a small difference between two large channels
-        return rng.normal(size=shape) + 20 * rng.normal(size=(shape[0], 1, 8, 8))
-
-    x = net.input("x", ["batch", 2, 8, 8], faint)
-    x = net.op("Conv", x, net.const(np.reshape([1.0, -1.0] * 4, (4, 2, 1, 1))), out="stem")
-    net.output(net.conv(net.op("Relu", x), 4, 32))
-    run = calibrated(net, tmp_path)
-    assert run.methods["float_stem"].kept
-    assert "float stem" in run.reasons["/stem"]
-    off = calibrated(run.source, tmp_path, "off", methods={"float_stem": False})
-    assert off.report.kernels.integer_share == 1
-    assert run.sqnr_db > off.sqnr_db + 5
-
-
 def test_a_method_that_does_harm_is_dropped(tmp_path, monkeypatch):
     monkeypatch.setattr(BiasCorrection, "correct", lambda _, __, ___, earlier: earlier + 1)
     run = calibrated(mixed_net(), tmp_path, methods={"sequential": False})

@@ -98,6 +98,7 @@ def test_sections_and_overrides_reach_their_layers(mixed, tmp_path):
         mixed,
         tmp_path,
         Conv={"granularity": "tensor"},
+        float_layers=False,
         overrides=[{"match": layers[1].name, "bits": 16}],
     )
     found = [(x.weight.dtype, x.weight.granularity) for x in run.report.calibration.layers]

@@ -92,7 +92,7 @@ def test_under_qnn_tuning_raises_tensors_to_16_bits(tmp_path):
         plain.source, tmp_path, "tuned", gates=gates, tune={"enabled": True}, **settings
     )
     tune = run.report.calibration.tune
-    assert {x.raised_to for x in tune.ranking} - {None} == {"16-bit activations"}
+    assert {x.raised_to for x in tune.ranking} - {None} == {"w8a16"}
     assert run.report.passed and not run.reasons
     again = calibrated(plain.source, tmp_path, "again", config=tune.config_file)
     assert again.output.read_bytes() == run.output.read_bytes()

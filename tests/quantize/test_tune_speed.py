@@ -1,15 +1,21 @@
-"""`--tune` with a latency gate. The clock is replaced by a count of the slow layers."""
+"""`--tune` with a latency gate.
 
-import numpy as np
+Every model is really built, loaded and run. Only the clock is replaced: a run takes as long as the
+kernels that onnxruntime chose for it would take on an imagined processor.
+"""
+
+import onnx
+import onnxruntime as ort
 import pytest
 
-from quantcli.evaluate.record import LatencyRecord
-from quantcli.graph.layers import weighted_layers
-from quantcli.quantize.search.speed import SpeedSearch
+from quantcli.runtime import session
 from tests.nets import Net
 from tests.quantize.runs import calibrated
 
 TUNE = {"enabled": True}
+# On integers, a depthwise layer takes four times as long as in float, and the others half as long.
+SECONDS = {("QLinearConv", True): 4.0, ("QLinearConv", False): 0.5}
+FLOAT_SECONDS, BEST_RATIO = 1.0, (3 * 0.5 + 2) / 5
 
 
 @pytest.fixture(scope="module")
@@ -25,20 +31,36 @@ def source(tmp_path_factory):
 
 
 @pytest.fixture(autouse=True)
-def clock(monkeypatch):
-    """On integers, a depthwise layer takes four times as long as in float, and others half."""
+def clock(monkeypatch, tmp_path):
+    load, run = ort.InferenceSession, session.Session.run
 
-    def cost(search, levels):
-        layers = weighted_layers(search._trials.build(levels))
-        on_integers = [x for x in layers if x.name not in levels]
-        return 1 + sum(3 if x.is_depthwise else -0.5 for x in on_integers) / len(layers)
+    def loading(content, options, **others):
+        options.graph_optimization_level = min(
+            options.graph_optimization_level,
+            ort.GraphOptimizationLevel.ORT_ENABLE_EXTENDED,
+            key=int,
+        )
+        path = options.optimized_model_filepath or str(tmp_path / "executed.onnx")
+        options.optimized_model_filepath = path
+        loaded = load(content, options, **others)
+        nodes = onnx.load(path, load_external_data=False).graph.node
+        loaded.seconds = sum(map(seconds_of, nodes))
+        return loaded
 
-    def timed(_, first, second):
-        ratio = second / (first if isinstance(first, float) else 1)
-        return LatencyRecord(before_ms=1, after_ms=ratio, ratio=ratio, spread=(ratio, ratio))
+    def running(self, *arguments):
+        outputs = run(self, *arguments)
+        self.last_seconds = self._session.seconds
+        return outputs
 
-    monkeypatch.setattr(SpeedSearch, "_session", cost)
-    monkeypatch.setattr(SpeedSearch, "_timed", timed)
+    monkeypatch.setattr(ort, "InferenceSession", loading)
+    monkeypatch.setattr(session.Session, "run", running)
+    monkeypatch.setattr("quantcli.evaluate.latency._MOST_PAIRS", 5)
+
+
+def seconds_of(node):
+    is_depthwise = any(x.name == "group" and x.i > 1 for x in node.attribute)
+    usual = FLOAT_SECONDS if node.op_type in ("Conv", "FusedConv") else 0
+    return SECONDS.get((node.op_type, is_depthwise), usual)
 
 
 def tuned(source, folder, **gates):
@@ -48,26 +70,30 @@ def tuned(source, folder, **gates):
 def test_the_slow_layers_move_to_float_kernels_and_stay_small(source, tmp_path):
     run = tuned(source, tmp_path, max_latency_ratio=0.8)
     tune = run.report.calibration.tune
-    assert tune.met and tune.latency_ratio == pytest.approx(0.7)
+    assert run.report.passed and run.report.latency.ratio == pytest.approx(BEST_RATIO)
+    assert tune.met and tune.latency_ratio == pytest.approx(BEST_RATIO)
     assert tune.float_kernels == ("/depthwise0", "/depthwise1")
     assert run.kernels["QLinearConv"] == 3 and run.sqnr_db > 25
-    assert all(x.size < 100 for x in run.constants.values() if x.dtype == np.float32)
+    assert all(x.size < 100 for x in run.constants.values() if x.dtype == "float32")
     again = calibrated(source, tmp_path, "again", config=tune.config_file, keep_failed=True)
     assert again.output.read_bytes() == run.output.read_bytes()
 
 
 def test_it_says_how_close_it_came(source, tmp_path):
-    tune = tuned(source, tmp_path, max_latency_ratio=0.1).report.calibration.tune
-    assert not tune.met and tune.latency_ratio == pytest.approx(0.7)
+    report = tuned(source, tmp_path, max_latency_ratio=0.1).report
+    assert report.calibration.tune.conflict == ("max_latency_ratio",)
+    assert not report.passed and report.latency.ratio == pytest.approx(BEST_RATIO)
 
 
-def test_it_works_together_with_a_drift_gate(source, tmp_path):
-    plain = calibrated(source, tmp_path, "plain", effort="fast").sqnr_db
-    run = tuned(source, tmp_path, max_latency_ratio=0.99, min_sqnr_db=plain + 3)
-    assert run.sqnr_db > plain + 3
-    assert run.report.calibration.tune.latency_ratio < 1.01
+def test_drift_size_and_time_are_met_together(source, tmp_path):
+    plain = calibrated(source, tmp_path, "plain", effort="fast")
+    gates = {"min_sqnr_db": plain.sqnr_db + 3, "max_size_ratio": plain.report.size_ratio}
+    run = tuned(source, tmp_path, max_latency_ratio=1.1, **gates)
+    assert plain.report.latency.ratio > 1.1
+    assert run.report.passed and run.sqnr_db > plain.sqnr_db + 3
 
 
-def test_it_keeps_the_integer_share_that_is_asked_for(source, tmp_path):
+def test_an_integer_share_that_rules_the_gain_out_is_named(source, tmp_path):
     run = tuned(source, tmp_path, max_latency_ratio=0.8, min_integer_share=0.999)
     assert run.report.kernels.integer_share == 1
+    assert set(run.report.calibration.tune.conflict) == {"max_latency_ratio", "min_integer_share"}

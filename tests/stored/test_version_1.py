@@ -9,6 +9,7 @@ from click.testing import CliRunner
 
 import quantcli
 from quantcli.cli.main import main
+from quantcli.config.migration import migrated
 from quantcli.system.owned_folder import OwnedFolder
 from quantcli.system.seals import standing
 
@@ -50,7 +51,7 @@ def test_a_config_means_the_same_and_a_baseline_still_gates():
     assert report.passed and "baseline sqnr_db" in [gate.gate for gate in report.gates]
     assert_holds(
         report.config | {"gates": None},
-        json.loads(Path("report.json").read_text())["config"] | {"gates": None},
+        {**migrated(json.loads(Path("report.json").read_text())["config"]), "gates": None},
     )
     assert not run(bits=4).passed
 

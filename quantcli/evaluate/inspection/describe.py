@@ -30,7 +30,7 @@ from quantcli.system.progress import step
 
 Observed = Mapping[tuple[str, QParams], ObservedRecord]
 _LISTED_FROM_BYTES = 1024
-_RUNS = 16
+OBSERVED_RUNS = 16
 _BINS = 48
 # The histogram reaches this far past each end of the grid; its last bins hold what is beyond.
 _MARGIN = 0.25
@@ -166,7 +166,7 @@ def observe(
     with step("Looking inside the candidate"):
         opened, outputs = tapped(model, dict.fromkeys(name for name, _ in qparams))
         session = Session(opened, runtime)
-        for batch in islice(_singly(batches, input_specs(model)), _RUNS):
+        for batch in islice(_singly(batches, input_specs(model)), OBSERVED_RUNS):
             seen = session.run(batch, list(outputs.values()))
             for (name, _), watch in watches.items():
                 found = seen[outputs[name]]

@@ -1,6 +1,7 @@
 """What can be read from a model without running it."""
 
-from typing import Literal
+from collections.abc import Sequence
+from typing import Any, Literal, Self
 
 from quantcli.system.record import Record
 
@@ -75,3 +76,8 @@ class InspectionRecord(Record):
     """The stored tensors of a kilobyte or more, largest first."""
     layers: tuple[QuantizedLayerRecord, ...]
     activations: tuple[QuantizerRecord, ...]
+
+    @classmethod
+    def joined_fields(cls, records: Sequence[Self]) -> dict[str, Any]:
+        domains = {domain for record in records for domain in record.opsets}
+        return {"opsets": {k: max(x.opsets.get(k, 0) for x in records) for k in sorted(domains)}}

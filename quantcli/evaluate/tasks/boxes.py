@@ -6,7 +6,6 @@ from functools import partial
 
 import numpy as np
 
-from quantcli.evaluate.outputs import Outputs
 from quantcli.evaluate.tasks.evidence import (
     Evidence,
     is_probability,
@@ -14,6 +13,7 @@ from quantcli.evaluate.tasks.evidence import (
     sigmoid,
     sums_to_one,
 )
+from quantcli.model.outputs import Outputs
 from quantcli.numerics.arrays import Array
 
 _FEWEST_ANCHORS = 16

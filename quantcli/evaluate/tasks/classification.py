@@ -8,7 +8,6 @@ from typing import Any, Self
 import numpy as np
 
 from quantcli.evaluate.bootstrap import Sums
-from quantcli.evaluate.outputs import Outputs
 from quantcli.evaluate.record import Answer
 from quantcli.evaluate.tasks.evidence import (
     Evidence,
@@ -18,6 +17,7 @@ from quantcli.evaluate.tasks.evidence import (
     unpadded,
 )
 from quantcli.evaluate.tasks.task import Finding, Loss, Task, signal_and_noise
+from quantcli.model.outputs import Outputs
 from quantcli.numerics.arrays import Array
 from quantcli.numerics.masks import without_masks
 from quantcli.runtime.samples import Batch

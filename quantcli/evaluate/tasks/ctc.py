@@ -7,10 +7,10 @@ from typing import Any, Self
 import numpy as np
 
 from quantcli.evaluate.bootstrap import Sums
-from quantcli.evaluate.outputs import Outputs
 from quantcli.evaluate.record import Answer
 from quantcli.evaluate.tasks.evidence import Evidence, log_softmax, sums_to_one
 from quantcli.evaluate.tasks.task import Finding, Loss, Task, hellinger
+from quantcli.model.outputs import Outputs
 from quantcli.numerics.arrays import Array
 from quantcli.runtime.samples import Batch
 

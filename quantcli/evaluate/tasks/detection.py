@@ -7,12 +7,12 @@ from typing import Any, Self
 import numpy as np
 
 from quantcli.evaluate.bootstrap import Sums
-from quantcli.evaluate.outputs import Outputs
 from quantcli.evaluate.record import Answer
 from quantcli.evaluate.rows import matched_rows
 from quantcli.evaluate.tasks.boxes import Boxes, Form, form_of
 from quantcli.evaluate.tasks.evidence import Evidence, picture_in
-from quantcli.evaluate.tasks.task import Finding, Loss, Task, hellinger
+from quantcli.evaluate.tasks.task import Finding, Loss, Task, Usage, hellinger
+from quantcli.model.outputs import Outputs
 from quantcli.numerics.arrays import Array
 from quantcli.runtime.samples import Batch
 
@@ -24,7 +24,7 @@ _BOXES_SHOWN = 50
 
 class Detection(Task):
     name, needs = "detection", "boxes with scores, raw or after TopK or NonMaxSuppression"
-    has_rare_peaks = True
+    usage = Usage(channels_compete=True)
     quotes_data = False
     measure = "F1 of the boxes"
 

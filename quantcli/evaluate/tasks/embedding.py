@@ -8,10 +8,10 @@ from typing import Any, Self
 import numpy as np
 
 from quantcli.evaluate.bootstrap import Sums
-from quantcli.evaluate.outputs import Outputs
 from quantcli.evaluate.record import Answer
 from quantcli.evaluate.tasks.evidence import Evidence, unpadded
 from quantcli.evaluate.tasks.task import Finding, Loss, Task, signal_and_noise
+from quantcli.model.outputs import Outputs
 from quantcli.numerics.arrays import Array
 from quantcli.runtime.samples import Batch
 

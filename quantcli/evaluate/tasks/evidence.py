@@ -7,10 +7,10 @@ from functools import cached_property
 import numpy as np
 import onnx_ir as ir
 
-from quantcli.evaluate.outputs import Outputs
 from quantcli.graph.edit import is_constant, is_op, subgraphs
 from quantcli.graph.layers import constant_origins
 from quantcli.graph.metadata import class_names
+from quantcli.model.outputs import Outputs
 from quantcli.numerics.arrays import Array
 from quantcli.runtime.samples import Batch
 from quantcli.runtime.states import states

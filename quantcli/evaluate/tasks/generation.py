@@ -7,22 +7,14 @@ from functools import partial
 from typing import Any, Self
 
 from quantcli.evaluate.bootstrap import Sums
-from quantcli.evaluate.outputs import Outputs, Results
 from quantcli.evaluate.record import Answer
 from quantcli.evaluate.tasks.ctc import edits
 from quantcli.evaluate.tasks.evidence import Evidence
-from quantcli.evaluate.tasks.language import LanguageModel
-from quantcli.evaluate.tasks.task import Finding
-from quantcli.numerics.arrays import Array
+from quantcli.evaluate.tasks.language import LanguageModel, loss_of
+from quantcli.evaluate.tasks.task import Finding, Loss
+from quantcli.model.generating import Generated
+from quantcli.model.outputs import Outputs
 from quantcli.runtime.samples import Batch
-
-
-class Generated(Results):
-    """A model's logits along the original's tokens, and the `text` that it writes by itself."""
-
-    def __init__(self, logits: Array, text: str) -> None:
-        super().__init__({"logits": logits[None]})
-        self.text = text
 
 
 class Generation(LanguageModel):
@@ -48,6 +40,11 @@ class Generation(LanguageModel):
             found.change + changed / max(len(before), 1),
             partial(_answers, want.text, got.text),
         )
+
+    def own_loss(self, want: Outputs, got: Outputs, batch: Batch) -> list[Loss]:
+        """Of the logits alone, so the candidate need not write a text of its own."""
+        (found,) = super().findings(want, got, replace(batch, feeds={}))
+        return [loss_of(found.counts)]
 
     def summary(self, sums: Sums, details: Sequence[Any], seed: int) -> dict[str, Any]:
         *_, changed, words = sums.total

@@ -9,10 +9,10 @@ from typing import Any, Self
 import numpy as np
 
 from quantcli.evaluate.bootstrap import Sums
-from quantcli.evaluate.outputs import Outputs
 from quantcli.evaluate.record import Answer
 from quantcli.evaluate.tasks.evidence import Evidence, log_softmax, unpadded
-from quantcli.evaluate.tasks.task import Finding, Loss, Task
+from quantcli.evaluate.tasks.task import Finding, Loss, Task, Usage
+from quantcli.model.outputs import Outputs
 from quantcli.numerics.arrays import Array
 from quantcli.runtime.samples import Batch
 from quantcli.runtime.states import is_cache
@@ -22,6 +22,9 @@ _SMALLEST_VOCABULARY = 64
 _LOGITS_AT_ONCE, _SHORT = 1 << 17, 48
 # A masked model mostly repeats its input, and has no next token to be perplexed by.
 _REPEATS = 0.5
+# On a single token, each call of a node takes a far larger share of the time. A lower price gives
+# less KL and slower tokens; `make bench-language` shows both.
+TOKEN_BY_TOKEN = Usage(node_price=10, rows_per_run=1, methods=("hadamard",))
 
 
 class LanguageModel(Task):
@@ -35,7 +38,8 @@ class LanguageModel(Task):
         ids = evidence.batch.feeds[name] if name else np.zeros(0)
         causal = ids.shape == x.shape[:2] and (x.argmax(2) == ids).mean() < _REPEATS
         self._ids = name if causal or any(map(is_cache, evidence.outputs)) else None
-        self.decodes = self._ids is not None
+        if self._ids is not None:
+            self.usage = TOKEN_BY_TOKEN
         shapes = [v.shape for v in evidence.model.graph.inputs if v.name == name and v.shape]
         self._has_free_length = not any(isinstance(shape[-1], int) for shape in shapes)
 
@@ -81,9 +85,13 @@ class LanguageModel(Task):
         return replace(batch, feeds=feeds) if starts else batch
 
     def own_loss(self, want: Outputs, got: Outputs, batch: Batch) -> list[Loss]:
-        """Half the KL, which is on the scale of the other tasks' losses."""
-        _, tokens, kl, *_ = np.sum([x.counts for x in self.findings(want, got, batch)], 0)
-        return [(tokens, kl / 2)]
+        return [loss_of(np.sum([x.counts for x in self.findings(want, got, batch)], 0))]
+
+
+def loss_of(counts: Sequence[float]) -> Loss:
+    """From those of a `token_finding`: half the KL, which is on the scale of other losses."""
+    _, tokens, kl, *_ = counts
+    return tokens, kl / 2
 
 
 def token_finding(want: Array, got: Array, positions: Array, following: Array) -> Finding:

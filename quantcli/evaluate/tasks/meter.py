@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 
 from quantcli.evaluate.bootstrap import Sums, widened
-from quantcli.evaluate.outputs import Outputs
 from quantcli.evaluate.pictures import picture_url
 from quantcli.evaluate.record import ChangedSample, ClassRecord, TaskRecord
 from quantcli.evaluate.tasks.evidence import picture_in
 from quantcli.evaluate.tasks.task import Finding, Task
+from quantcli.model.outputs import Outputs
 from quantcli.numerics.arrays import Array
 from quantcli.runtime.samples import Batch
 

@@ -8,7 +8,6 @@ from typing import Any, Self
 import numpy as np
 
 from quantcli.evaluate.bootstrap import Sums
-from quantcli.evaluate.outputs import Outputs
 from quantcli.evaluate.pictures import mask_url
 from quantcli.evaluate.record import Answer
 from quantcli.evaluate.tasks.evidence import (
@@ -19,6 +18,7 @@ from quantcli.evaluate.tasks.evidence import (
     sums_to_one,
 )
 from quantcli.evaluate.tasks.task import Finding, Loss, Task, hellinger, signal_and_noise
+from quantcli.model.outputs import Outputs
 from quantcli.numerics.arrays import Array
 from quantcli.runtime.samples import Batch
 

@@ -8,11 +8,11 @@ import numpy as np
 
 from quantcli.evaluate.bootstrap import Sums
 from quantcli.evaluate.error import Error
-from quantcli.evaluate.outputs import Outputs, members_of
 from quantcli.evaluate.parts import groups_of
 from quantcli.evaluate.record import Answer
 from quantcli.evaluate.rows import matched_rows
 from quantcli.evaluate.tasks.evidence import Evidence
+from quantcli.model.outputs import Outputs, members_of
 from quantcli.numerics.arrays import Array
 from quantcli.runtime.samples import Batch
 from quantcli.runtime.states import is_cache
@@ -38,6 +38,20 @@ class Finding:
     by_class: Sequence[Sequence[int]] = ()
 
 
+@dataclass(frozen=True)
+class Usage:
+    """How models of a task are run, where calibration data does not show it."""
+
+    # An added node has to remove so many times more noise than usual.
+    node_price: float = 1
+    # The rows that a layer multiplies in one run, if that is not as in calibration.
+    rows_per_run: int | None = None
+    # Any channel may fire as strongly as others did, since answers are peaks that are rarely seen.
+    channels_compete: bool = False
+    # The methods to try, of those that few models gain from.
+    methods: tuple[str, ...] = ()
+
+
 class Task:
     """Gates and reports go by its `findings`, and every choice between two models by its `loss`."""
 
@@ -46,16 +60,13 @@ class Task:
     # What its agreement is, and under which a model has lost too much: the floor.
     measure: str | None = None
     least_agreement: ClassVar = 0.9
-    # Its answers are peaks that most samples lack, so calibration sees few channels at full height.
-    has_rare_peaks: ClassVar = False
     # Its answers, such as a transcript, may repeat what a sample holds.
     quotes_data: ClassVar = True
     # The data's labels are the classes that it should predict.
     predicts_labels: ClassVar = False
     # It has answers all along a recording or a document, so a long one counts for several samples.
     answers_throughout = False
-    # The model writes one token after another.
-    decodes = False
+    usage = Usage()
     # Where the task's output is one score, the value above which it says yes.
     threshold: float | None = None
 

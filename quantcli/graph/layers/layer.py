@@ -161,7 +161,14 @@ class Layer:
         stored = self.tensor.numpy()
         if (alpha := attribute(self.node, "alpha", 1.0)) != 1:
             stored = stored * np.float32(alpha)
-        by_output = np.moveaxis(stored, self.output_axis, 0)
+        return self._grouped(stored, self.output_axis)
+
+    def as_matrix(self, stored: Array) -> Array:
+        """The inverse of `stored`."""
+        return self._grouped(stored, 1 if self.is_dense else self.output_axis)
+
+    def _grouped(self, stored: Array, output_axis: int) -> Array:
+        by_output = np.moveaxis(stored, output_axis, 0)
         return by_output.reshape(self.groups, len(by_output) // self.groups, -1).transpose(0, 2, 1)
 
     def stored(self, matrix: Array) -> Array:

@@ -41,8 +41,10 @@ class Stored(Layer):
         return math.prod(self.shape[axis] for axis in self._axes)
 
     def matrix(self) -> Array:
-        moved = np.moveaxis(self.tensor.numpy(), self._axes, range(len(self._axes)))
-        return moved.reshape(1, self.depth, -1).astype(np.float32, copy=False)
+        return self.as_matrix(self.tensor.numpy()).astype(np.float32, copy=False)
+
+    def as_matrix(self, stored: Array) -> Array:
+        return np.moveaxis(stored, self._axes, range(len(self._axes))).reshape(1, self.depth, -1)
 
     def stored(self, matrix: Array) -> Array:
         others = (size for axis, size in enumerate(self.shape) if axis not in self._axes)

@@ -16,6 +16,7 @@ from quantcli.evaluate.record import Verdict
 from quantcli.fusion.prepare import prepare
 from quantcli.graph.edit import Editor, remove_unused
 from quantcli.graph.opset import raise_opset
+from quantcli.model.layout import WHOLE
 from quantcli.quantize.embedding.codecs import uses_block_size
 from quantcli.quantize.embedding.finder import find_tables, table_names
 from quantcli.quantize.embedding.record import EmbeddingRecord, Skipped
@@ -49,7 +50,7 @@ def compress(job: Job, batches: Sequence[Batch]) -> Draft:
         tables=tuple(x.record for x in solved.values()), skipped=plan.skipped_tables
     )
     return Draft(
-        compressed,
+        {WHOLE: compressed},
         batches,
         batches.origin if isinstance(batches, Batches) else "generated",
         verdicts=[] if limits_drift(job.config.gates) else [_table_floor(record)],
@@ -71,7 +72,7 @@ def plan_alone(model: ir.Model, config: Config) -> Plan:
 def _check_request(job: Job, model: ir.Model, plan: Plan) -> None:
     """Refuse a model without tables, and settings that would change none of them."""
     if plan.tables or plan.skipped_tables:
-        check_patterns(job.config, table_names(model))
+        check_patterns(job.config, {"": table_names(model)})
     if not plan.tables:
         raise ModelError(f"{job.source.path} {_why_no_tables(model, plan.skipped_tables)}")
     blocked = [(x.table, x.settings.codec) for x in plan.tables if x.settings.block_size]
@@ -100,7 +101,9 @@ def with_lean_reference(job: Job) -> Job:
     if job.source.stored_bytes < _LEAN_FROM_BYTES:
         return job
     lean = with_lookups_first(prepare(job.source.model, fold=False))
-    return job if lean is None else replace(job, source=replace(job.source, model=lean))
+    if lean is None:
+        return job
+    return replace(job, model=replace(job.model, graphs={WHOLE: replace(job.source, model=lean)}))
 
 
 def _table_floor(record: EmbeddingRecord) -> Verdict:

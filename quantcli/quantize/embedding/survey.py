@@ -63,7 +63,7 @@ def survey(table: Table, settings: NodeSettings) -> Survey:
         flat=table.flat,
         tied=bool(table.tied),
         integer_head=table.integer_head,
-        bits=settings.weight_bits,
+        bits=settings.scheme.weight_bits,
         threshold=settings.threshold,
         block_size=settings.block_size,
         thorough=settings.thorough,

@@ -30,7 +30,7 @@ _QUANTIZED = ("QuantizeLinear", "DequantizeLinear", "DynamicQuantizeLinear")
 _EXACT = ("Range", "CumSum", "Floor", "Ceil", "Round", "Mod", "NonMaxSuppression", "GridSample")
 
 
-class Halves:
+class Float16Graph:
     """`model` is the result. `rounded` computes in float32 and rounds wherever `model` would.
 
     onnxruntime's CPU provider widens most float16 operators, and drops the rounding between them.

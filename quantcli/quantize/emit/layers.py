@@ -124,7 +124,7 @@ class Layers:
         name = planned.layer.weight.name
         if not planned.shared:
             return self._editor.constant(solved.codes, f"{name}_q")
-        # Readers may differ in orientation, alpha or scheme, so only equal codes are stored once.
+        # Readers may differ in orientation, alpha or format, so only equal codes are stored once.
         digest = hashlib.sha256(solved.codes.tobytes()).digest()
         key = name, solved.codes.dtype, solved.codes.shape.numpy(), digest, _home(node, planned)
         if key not in self._shared:
@@ -132,23 +132,23 @@ class Layers:
         return self._shared[key]
 
     def _weight(self, node: ir.Node, planned: LayerPlan, solved: SolvedLayer) -> ir.Value:
-        layer, scheme, qparams = planned.layer, planned.weights, solved.qparams
+        layer, format_, qparams = planned.layer, planned.weights, solved.qparams
         attributes = {"axis": 1 if layer.is_dense or planned.as_gemm else layer.output_axis}
         scale, zero_point = (_per_output(x, planned) for x in (qparams.scale, qparams.zero_point))
         if planned.at_load:
-            scale = scale.reshape(layer.scale_shape if scheme.per_channel else ())
+            scale = scale.reshape(layer.scale_shape if format_.per_channel else ())
             return self._decoded(
                 node, self._codes(node, planned, solved), scale, layer.tensor.dtype
             )
         if isinstance(layer, Stored):
             attributes = {"axis": int(np.argmax(layer.scale_shape or 0))}
             scale, zero_point = (x.squeeze() for x in (scale, zero_point))
-        if scheme.block_size is not None:
+        if format_.block_size is not None:
             scale, zero_point = qparams.scale[0], qparams.zero_point[0]
-            attributes = {"axis": 0, "block_size": scheme.block_size}
-        key = scheme.type, zero_point.shape, zero_point.tobytes(), _home(node, planned)
+            attributes = {"axis": 0, "block_size": format_.block_size}
+        key = format_.type, zero_point.shape, zero_point.tobytes(), _home(node, planned)
         if key not in self._shared:
-            tensor = integer_tensor(zero_point, scheme.type.name)
+            tensor = integer_tensor(zero_point, format_.type.name)
             self._shared[key] = self._editor.constant(tensor, "zero_point")
         stem = layer.weight.name
         scales = self._editor.constant(scale, f"{stem}_scale")

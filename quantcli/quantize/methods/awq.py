@@ -72,7 +72,7 @@ class ChannelScales(Transforming):
 
 def _requests(plan: Plan) -> dict[Quantizer, Channels]:
     fixed = {planned.entry for planned in plan.layers if not planned.is_adaptable}
-    unquantized = (x for x in plan.quantizers if x.scheme.kind == "float" and x.axis == -1)
+    unquantized = (x for x in plan.quantizers if x.format.kind == "float" and x.axis == -1)
     return {x: Channels(x.tensor, -1) for x in unquantized if x not in fixed}
 
 

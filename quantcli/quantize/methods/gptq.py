@@ -25,7 +25,7 @@ class Gptq(Rounding):
         return found
 
     def round(self, matrix: Array, qparams: WeightQParams, hessians: Iterable[Hessian]) -> Array:
-        codes = np.empty(matrix.shape, qparams.scheme.type.container)
+        codes = np.empty(matrix.shape, qparams.format.type.container)
         for hessian in hessians:
             codes[:, hessian.order[::-1]] = _round(matrix, qparams, hessian)
         return codes
@@ -33,7 +33,7 @@ class Gptq(Rounding):
 
 def _round(matrix: Array, qparams: WeightQParams, hessian: Hessian) -> Array:
     """The loudest inputs go first, while there are most others left to make up for their error."""
-    order, type_, bound = hessian.order[::-1], qparams.scheme.type, qparams.scheme.pair_bound or 0
+    order, type_, bound = hessian.order[::-1], qparams.format.type, qparams.format.pair_bound or 0
     depth, factor = len(order), hessian.lower[:, ::-1, ::-1]
     diagonal = factor.diagonal(axis1=1, axis2=2)[:, None]
     errors = np.ascontiguousarray(matrix[:, order])  # holds w_k until k is rounded
@@ -43,7 +43,7 @@ def _round(matrix: Array, qparams: WeightQParams, hessian: Hessian) -> Array:
     earlier = (
         range(depth) if qparams.partners is None else position[qparams.partners[order]].tolist()
     )
-    blocks = (order // (qparams.scheme.block_size or matrix.shape[1])).tolist()
+    blocks = (order // (qparams.format.block_size or matrix.shape[1])).tolist()
     low = -type_.high if type_.signed else 0
     zero_point = qparams.zero_point.astype(np.float32)
     for start in range(0, depth, _BLOCK):

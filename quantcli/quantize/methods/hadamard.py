@@ -32,7 +32,7 @@ _LOUDEST_ROWS = 256
 
 
 class Hadamard(Transforming):
-    least_gain_db = 1.0
+    least_gain_db, is_usual = 1.0, False
 
     def statistics(self, plan: Plan) -> Iterable[Rows]:
         return (Rows.of(readers[0]) for _, readers in _suitable(plan))
@@ -61,11 +61,9 @@ class Hadamard(Transforming):
 
 def _suitable(plan: Plan) -> Iterator[tuple[Quantizer, list[LayerPlan]]]:
     operated = {x for operator in plan.operators for x in operator.inputs.values()}
-    for quantizer, readers in (
-        plan.readers().items() if plan.decodes and plan.target.bypasses else ()
-    ):
+    for quantizer, readers in plan.readers().items():
         alone = not quantizer.at_source and quantizer not in operated
-        if readers and alone and quantizer.scheme.kind != "float":
+        if readers and alone and quantizer.format.kind != "float":
             layers = (planned.layer for planned in readers)
             if all(map(_ends_an_mlp, layers)):
                 yield quantizer, readers
@@ -88,7 +86,7 @@ def _best(
     if len(rows) < 2 or not np.isfinite(rows.sum()):
         return None
     model = QuantizerNoise(quantizer, seen, list(map(Reader.of, readers)), 1, False, False)
-    reach, levels = model.reach[0], (1 << quantizer.scheme.bits) - 1
+    reach, levels = model.reach[0], (1 << quantizer.format.bits) - 1
     floor = np.maximum(reach, np.quantile(reach, 0.1) or reach.max() or 1)
     rows = rows[np.argsort(-np.abs(rows).max(1), kind="stable")[:_LOUDEST_ROWS]]
     best, least = None, plain.cost

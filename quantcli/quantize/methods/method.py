@@ -19,13 +19,14 @@ from quantcli.quantize.statistics.collect import Collector
 from quantcli.quantize.statistics.requests import Request, Rows
 from quantcli.quantize.transforms.proposal import Proposal
 from quantcli.quantize.transforms.transform import Transform
-from quantcli.targets.target import Target
 
 
 class Method:
     """It is kept unless the validation set shows that it does harm."""
 
     needs_data: ClassVar = False
+    # If not, it is tried only for the tasks that name it.
+    is_usual: ClassVar = True
     # A method that costs speed has to gain this much.
     least_gain_db: ClassVar[float] = -math.inf
 
@@ -37,8 +38,8 @@ class Method:
         """What the collector has to gather before the method is called."""
         return ()
 
-    def is_worth_trying(self, target: Target, db: float) -> bool:
-        """Whether it suits the target, and a model that earlier methods brought to `db`."""
+    def is_worth_trying(self, db: float) -> bool:
+        """Whether it suits a model that earlier methods brought to `db`."""
         return True
 
 
@@ -46,20 +47,8 @@ class Planning(Method, ABC):
     """Before the plan: changes the settings of some nodes."""
 
     @abstractmethod
-    def edits(self, draft: Plan, costs: Costs) -> Edits:
+    def edits(self, draft: Plan) -> Edits:
         """None, if the method has nothing to work on."""
-
-
-class Excluding(Planning, ABC):
-    """Leaves some nodes in float."""
-
-    def edits(self, draft: Plan, costs: Costs) -> Edits:
-        reasons = self.exclude(draft, costs).items()
-        return {name: {"float_reason": why, "vetoed": True} for name, why in reasons}
-
-    @abstractmethod
-    def exclude(self, draft: Plan, costs: Costs) -> dict[str, str]:
-        """Names, each with its reason."""
 
 
 class Transforming(Method, ABC):

@@ -22,11 +22,11 @@ class Outliers(Transforming):
         self, plan: Plan, collector: Collector, costs: Costs, earlier: Mapping[Quantizer, Proposal]
     ) -> dict[Quantizer, Proposal]:
         layers, found = plan.readers(), {}
-        for quantizer, plain in earlier.items() if plan.target.bypasses else ():
+        for quantizer, plain in earlier.items():
             region, methods = plain.region, (*plain.methods, self.name)
             counts = [count for count in _COUNTS if count <= _MOST_CHANNELS * region.size]
             dense = all(planned.layer.is_dense for planned in layers[quantizer])
-            dense &= quantizer.scheme.kind != "float"
+            dense &= quantizer.format.kind != "float"
             if not counts or not dense or quantizer.at_source or len(region.channels) > 1:
                 continue
             if plain not in self.known:

@@ -5,21 +5,20 @@ SiLU or a HardSwish, that rounding is as much noise again as the input's, and ga
 """
 
 from quantcli.graph.activations import absorbed_clamp
-from quantcli.quantize.cost import Costs
 from quantcli.quantize.methods.method import Planning
 from quantcli.quantize.plan.plan import Plan
 from quantcli.quantize.settings import Edits
-from quantcli.targets.target import Target
 
-# Other runtimes may not cancel the Transposes, so a model that is this good keeps its form.
+# Other runtimes may not cancel the Transposes, so a model that is this good keeps its form. A
+# higher figure gives more exact models with more nodes; `make bench` shows both.
 _BELOW_DB = 40.0
 
 
 class Pointwise(Planning):
-    def is_worth_trying(self, target: Target, db: float) -> bool:
-        return target.mixes_float and db < _BELOW_DB
+    def is_worth_trying(self, db: float) -> bool:
+        return db < _BELOW_DB
 
-    def edits(self, draft: Plan, costs: Costs) -> Edits:
+    def edits(self, draft: Plan) -> Edits:
         """The planner checks each layer again, since its neighbours may yet change."""
         layers = [planned for planned in draft.layers if planned.layer.is_pointwise]
         on_integers = draft.read_on_integers

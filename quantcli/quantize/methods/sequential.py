@@ -27,13 +27,17 @@ _LEAST_SHARE = 0.1
 _PRIOR_ROWS = 16
 # A layer with so many outputs for each input opens a block, as a packed query, key and value do.
 _WIDENING = 1.5
+# With more weights than this at 4 bits, refitting every layer takes minutes longer, for about 4%
+# less KL. `make bench-language` shows both.
+MANY_WEIGHTS = 64_000_000
 
 
 class Sequential(Refitting):
     def takes(self, plan: Plan, planned: LayerPlan) -> bool:
-        """In a 4-bit decoder, the last layer of an attention or an MLP absorbs the error of the
-        others. Those hold two thirds of the weights, and share their input or widen it."""
-        if not (plan.decodes and planned.has_blocks_beside):
+        """In a large 4-bit model, the last layer of an attention or an MLP absorbs the error of
+        the others. Those hold two thirds of the weights, and share their input or widen it."""
+        is_large = sum(x.layer.weights for x in plan.layers) > MANY_WEIGHTS
+        if not (is_large and planned.is_among_4_bit_weights):
             return True
         layer = planned.layer
         alone = sum(x.layer.input is layer.input for x in plan.layers) == 1

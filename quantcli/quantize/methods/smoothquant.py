@@ -48,7 +48,7 @@ def _requests(plan: Plan) -> dict[Quantizer, Channels]:
         # A threshold is in the tensor's own units, and 16 bits leave nothing to gain.
         if quantizer.axis is not None
         and quantizer not in fixed
-        and quantizer.scheme.threshold is None
-        and quantizer.scheme.observer.init_value is None
-        and quantizer.scheme.bits <= 8
+        and quantizer.format.threshold is None
+        and quantizer.format.observer.init_value is None
+        and quantizer.format.bits <= 8
     }

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from quantcli.config.quantization import Observer
+from quantcli.evaluate.tasks.task import Usage
 from quantcli.graph.activations import Demand
 from quantcli.graph.layers.layer import Layer
 from quantcli.numerics.arithmetic import IntType
@@ -13,13 +14,14 @@ from quantcli.quantize.embedding.record import Skipped
 from quantcli.quantize.embedding.table import Table
 from quantcli.quantize.record import FloatRecord
 from quantcli.quantize.settings import NodeSettings
+from quantcli.targets.scheme import Scheme
 from quantcli.targets.target import Bias, Target
 
 PER_CHANNEL_OPSET, _OTHER_WIDTHS_OPSET = 13, 21
 
 
 @dataclass(frozen=True)
-class ActivationScheme:
+class ActivationFormat:
     """The settings that decide an activation's quantization parameters.
 
     Only a `static` tensor has them in the model. Methods may rescale the channels of the others.
@@ -33,7 +35,7 @@ class ActivationScheme:
 
 
 @dataclass(frozen=True)
-class WeightScheme:
+class WeightFormat:
     """The settings that decide a weight's quantization parameters."""
 
     type: IntType
@@ -51,7 +53,7 @@ class Quantizer:
     """
 
     tensor: str
-    scheme: ActivationScheme
+    format: ActivationFormat
     at_source: bool
     # The channel axis, if every planned neighbour agrees on one.
     axis: int | None
@@ -70,7 +72,7 @@ class Quantizer:
 
     @property
     def is_static(self) -> bool:
-        return self.scheme.kind == "static"
+        return self.format.kind == "static"
 
 
 @dataclass(frozen=True)
@@ -78,7 +80,8 @@ class LayerPlan:
     """A layer to quantize."""
 
     layer: Layer
-    weights: WeightScheme
+    scheme: Scheme
+    weights: WeightFormat
     entry: Quantizer | None
     output: Quantizer | None
     dynamic: bool
@@ -89,7 +92,7 @@ class LayerPlan:
     shared: bool
     # The runtime decodes the weight when it loads the model, and then has a float layer.
     at_load: bool
-    # Methods may give it a bias. In a decoder, the Add for a new one costs more than it gains.
+    # Methods may give it a bias. Where nodes are dear, a new one costs more than it gains.
     takes_bias: bool = True
     # A 1 x 1 Conv that is written as a Gemm over its pixels, and so has a float output.
     as_gemm: bool = False
@@ -103,9 +106,9 @@ class LayerPlan:
         return self.entry if self.entry and self.entry.is_static else None
 
     @property
-    def has_blocks_beside(self) -> bool:
+    def is_among_4_bit_weights(self) -> bool:
         """Whether it has 4-bit weights and float activations, or is among such layers."""
-        return self.entry is not None and self.entry.scheme.kind == "float"
+        return self.entry is not None and self.entry.format.kind == "float"
 
     @property
     def is_observed(self) -> bool:
@@ -157,8 +160,7 @@ class Plan:
     # Sets of quantizers that must have the same parameters.
     ties: tuple[tuple[Quantizer, ...], ...] = ()
     left_in_float: tuple[FloatRecord, ...] = ()
-    # The model is run for one token at a time.
-    decodes: bool = False
+    usage: Usage = field(default_factory=Usage)
 
     @property
     def key(self) -> Hashable:
@@ -170,9 +172,9 @@ class Plan:
 
     @property
     def is_mixed_width(self) -> bool:
-        """Whether it has blocks, or any width but 8 bits."""
-        widths = {x.scheme.bits for x in self.quantizers if x.is_static}
-        widths |= {x.weights.type.bits for x in self.layers}
+        """Whether it has blocks, or any width but 8 bits that is not decoded at load."""
+        widths = {x.format.bits for x in self.quantizers if x.is_static}
+        widths |= {x.weights.type.bits for x in self.layers if not x.at_load}
         return bool(widths - {8}) or any(planned.weights.block_size for planned in self.layers)
 
     @property

@@ -13,22 +13,25 @@ from quantcli.quantize.embedding.record import Skipped
 from quantcli.quantize.embedding.split import head_input
 from quantcli.quantize.embedding.table import POOL_BLOCK, Table
 from quantcli.quantize.embedding.writer import is_decoder
-from quantcli.quantize.plan.choices import WEIGHTLESS, Choice, choose, lookup, static_scheme
-from quantcli.quantize.plan.plan import ActivationScheme, LayerPlan, Plan, TablePlan
+from quantcli.quantize.plan.choices import WEIGHTLESS, Choice, choose, lookup, static_format
+from quantcli.quantize.plan.plan import ActivationFormat, LayerPlan, Plan, TablePlan
 from quantcli.quantize.plan.quantizers import QuantizerTable
 from quantcli.quantize.plan.twins import with_twins
 from quantcli.quantize.record import FloatRecord
 from quantcli.quantize.settings import NodeSettings, Settings
 from quantcli.runtime import taps
 from quantcli.system.errors import ConfigError
+from quantcli.targets.scheme import FLOAT
 from quantcli.targets.target import Target
 
 _LARGE = 1 << 16
+# The highest price of a node at which a correction is worth the Add for a new bias.
+_BIAS_WORTH = 3
 _NOT_STATIC = "without weights, it can be quantized only with static activation scales"
-
+_TOO_WIDE = "set to 16 bits; tables are compressed to 8 or 4"
 _SPLIT = "That is for calibrate with --data, and an 8-bit table that is also the output layer."
 
-_Operators = dict[ir.Node, ActivationScheme]
+_Operators = dict[ir.Node, ActivationFormat]
 
 
 def make_plan(model: ir.Model, tables: Sequence[Table], settings: Settings, has_data: bool) -> Plan:
@@ -51,22 +54,24 @@ def make_plan(model: ir.Model, tables: Sequence[Table], settings: Settings, has_
                 continue
         elif target.tables == "dequantized" and (table := lookup(node, own)):
             chosen.append(table)
-        elif target.all_integer and _computes_floats(node):
+        elif FLOAT not in target.schemes and _computes_floats(node):
             why = reason or f"the target has no integer form of {node.op_type}"
         elif held := _large_constant(node):
             why = f"its constant {held.name!r} is not the weight of a layer"
         if target.has_integer_form(node) and not (is_layer and why != WEIGHTLESS):
             requested = _is_requested(node, own, target)
-            smart = target.operators[node.op_type].smart
-            if (requested or smart) and not reason and (scheme := static_scheme(own)):
-                candidates[node], why = scheme, None if is_layer or target.all_integer else why
-            elif requested or (smart and own.vetoed):
+            traits = target.operators[node.op_type]
+            if (requested or traits.smart) and not reason and (format_ := static_format(own)):
+                candidates[node] = format_
+                if is_layer or traits.stores_constants:
+                    why = None
+            elif requested or (traits.smart and own.vetoed):
                 why = why or reason or _NOT_STATIC
         if why:
             left.append(FloatRecord(name=node.name or "", op_type=node.op_type, reason=why))
     left.sort(key=lambda record: record.reason == WEIGHTLESS)  # the least news last
     operators = _integer_operators(candidates, {x.layer.node: x for x in chosen}, settings)
-    plan = replace(plan, left_in_float=tuple(left), decodes=settings.decodes)
+    plan = replace(plan, left_in_float=tuple(left), usage=settings.usage)
     return with_twins(_assemble(plan, model, chosen, operators, settings, has_data), owner_of)
 
 
@@ -114,9 +119,9 @@ def _integer_operators(
     offered |= {absorbed_clamp(layer.output)[0] for layer in giving}
     inside_layers = {choice.layer.bias_add for choice in choices.values()}
     kept = {
-        node: scheme
-        for node, scheme in candidates.items()
-        if (scheme.bits == 8 or node in requested) and node not in inside_layers
+        node: format_
+        for node, format_ in candidates.items()
+        if (format_.bits == 8 or node in requested) and node not in inside_layers
     }
     result_of = {node: absorbed_clamp(node.outputs[0])[0] for node in kept}
     maker_of = {value: node for node, value in result_of.items()}
@@ -146,23 +151,23 @@ def _assemble(
     has_data: bool,
 ) -> Plan:
     target = plan.target
-    table = QuantizerTable(settings, static_scheme(settings.default), _before_layers(model))
+    table = QuantizerTable(settings, static_format(settings.default), _before_layers(model))
     uses = Counter(choice.layer.weight for choice in chosen)
-    reading = {*operators, *(choice.layer.node for choice in chosen if choice.scheme)}
+    reading = {*operators, *(choice.layer.node for choice in chosen if choice.format)}
     as_gemm = {x.layer.node for x in chosen if _is_gemm(x, reading, uses, target)}
     for choice in chosen:
         layer, node = choice.layer, choice.layer.node
         output = target.layers.get("Gemm" if node in as_gemm else node.op_type)
-        if choice.scheme is None:
-            if has_data and (unfixed := choice.unfixed_scheme):
+        if choice.format is None:
+            if has_data and (unfixed := choice.unfixed_format):
                 table.read(node, layer.input, unfixed, layer.channel_axis)
             continue
-        table.read(node, layer.input, choice.scheme, layer.channel_axis)
+        table.read(node, layer.input, choice.format, layer.channel_axis)
         feeds_operator = any(n in operators for n in absorbed_clamp(layer.output)[0].consumers())
         if (choice.is_integer or choice.settings.full) and (
             output == "always" or (output == "for_operators" and feeds_operator)
         ):
-            table.write(node, layer.output, choice.scheme, layer.channel_axis)
+            table.write(node, layer.output, choice.format, layer.channel_axis)
     table.add_operators(operators)
     on_integers = {x.layer.weight for x in chosen if x.is_integer or x.dynamic}
     layers = []
@@ -173,7 +178,8 @@ def _assemble(
         layers.append(
             LayerPlan(
                 layer,
-                weights := choice.weight_scheme(target, layer.weight in on_integers),
+                choice.scheme,
+                weights := choice.weight_format(target, layer.weight in on_integers),
                 table.input_of(node, layer.input),
                 table.output_of(node),
                 choice.dynamic,
@@ -181,7 +187,7 @@ def _assemble(
                 bias=bias(op_type, layer.input, model) if bias else "float",
                 shared=uses[layer.weight] > 1,
                 at_load=choice.is_decoded_at_load(weights, target),
-                takes_bias=layer.bias is not None or not settings.decodes,
+                takes_bias=layer.bias is not None or settings.usage.node_price <= _BIAS_WORTH,
                 as_gemm=node in as_gemm,
             )
         )
@@ -222,14 +228,14 @@ def plan_tables(
     planned, skipped = [], []
     for table in tables:
         own = settings.tables[table.name]
-        too_wide = "set to 16 bits; tables are compressed to 8 or 4" * (own.weight_bits == 16)
-        if reason := own.float_reason or too_wide:
+        bits = own.scheme.weight_bits
+        if reason := own.float_reason or (_TOO_WIDE if bits == 16 else None):
             skipped.append(Skipped(name=table.name, shape=table.shape, reason=reason))
         else:
             table = replace(table, pool_block=own.block_size or POOL_BLOCK)
             heads = _static_heads(table, settings, observed) if table.integer_head else ()
             wanted = own.codec == "split" or (own.widened and own.codec == "auto")
-            hidden = head_input(table) if wanted and observed and own.weight_bits == 8 else None
+            hidden = head_input(table) if wanted and observed and bits == 8 else None
             if own.codec == "split" and hidden is None:
                 raise ConfigError(f"Table {table.name!r} cannot take `codec: split`. {_SPLIT}")
             planned.append(TablePlan(table, own, dict(heads), hidden))
@@ -245,6 +251,6 @@ def _static_heads(
             x is not None
             and x.graph is observed
             and x.producer()
-            and settings.nodes[name].is_static
+            and settings.nodes[name].scheme.is_static
         ):
             yield name, x.name or ""

@@ -14,13 +14,13 @@ from quantcli.graph.folding import scaling, shifting
 from quantcli.graph.layers.layer import is_weight
 from quantcli.numerics.arrays import UNBOUNDED, Span
 from quantcli.numerics.sets import connected
-from quantcli.quantize.plan.plan import ActivationScheme, OperatorPlan, Quantizer
+from quantcli.quantize.plan.plan import ActivationFormat, OperatorPlan, Quantizer
 from quantcli.quantize.settings import Settings
 
-_Key = tuple[ir.Value, ActivationScheme]
+_Key = tuple[ir.Value, ActivationFormat]
 
 
-def _can_share(source: ActivationScheme | None, wanted: ActivationScheme) -> bool:
+def _can_share(source: ActivationFormat | None, wanted: ActivationFormat) -> bool:
     return source is not None and (source.bits, source.kind) == (wanted.bits, wanted.kind)
 
 
@@ -28,89 +28,89 @@ class QuantizerTable:
     """Collects every `read` and `write`; the queries after that share quantizers where they can."""
 
     def __init__(
-        self, settings: Settings, default: ActivationScheme | None, inner: Collection[ir.Value]
+        self, settings: Settings, default: ActivationFormat | None, inner: Collection[ir.Value]
     ) -> None:
         self._target, self._default, self._inner = settings.target, default, inner
-        self._all_ranked = settings.has_rare_peaks
-        self._reads: dict[tuple[ir.Node, ir.Value], ActivationScheme] = {}
+        self._all_ranked = settings.usage.channels_compete
+        self._reads: dict[tuple[ir.Node, ir.Value], ActivationFormat] = {}
         self._writes: dict[ir.Node, ir.Value] = {}
-        self._sources: dict[ir.Value, tuple[ActivationScheme, Span]] = {}
+        self._sources: dict[ir.Value, tuple[ActivationFormat, Span]] = {}
         self._axes: dict[ir.Value, set[int | None]] = defaultdict(set)
         self._operators: list[ir.Node] = []
 
     def read(
-        self, node: ir.Node, value: ir.Value, scheme: ActivationScheme, axis: int | None
+        self, node: ir.Node, value: ir.Value, format_: ActivationFormat, axis: int | None
     ) -> None:
         """`node` wants `value` quantized, and has its channels on `axis`."""
-        self._reads[node, value] = scheme
+        self._reads[node, value] = format_
         self._axes[value].add(axis)
 
     def write(
-        self, node: ir.Node, value: ir.Value, scheme: ActivationScheme, axis: int | None
+        self, node: ir.Node, value: ir.Value, format_: ActivationFormat, axis: int | None
     ) -> None:
         """`node` produces `value` as integers."""
         value, clamp = absorbed_clamp(value)
         self._writes[node] = value
-        self._sources[value] = scheme, clamp
+        self._sources[value] = format_, clamp
         self._axes[value].add(axis)
 
-    def add_operators(self, operators: dict[ir.Node, ActivationScheme]) -> None:
+    def add_operators(self, operators: dict[ir.Node, ActivationFormat]) -> None:
         """Add integer operators, in graph order, after the layers."""
-        for node, scheme in operators.items():
+        for node, format_ in operators.items():
             if node.outputs[0] in self._sources:
                 continue  # a Relu or Clip that its producer absorbs
             inputs = self._target.data_inputs(node).values()
             axis = self._axis_through(node, inputs)
             for value in inputs:
-                self.read(node, value, scheme, axis)
-            if node.op_type != "MatMul" or self._target.all_integer:
-                self.write(node, node.outputs[0], scheme, axis)
+                self.read(node, value, format_, axis)
+            if self._target.operators[node.op_type].gives_codes:
+                self.write(node, node.outputs[0], format_, axis)
             self._operators.append(node)
 
     def _axis_through(self, node: ir.Node, inputs: Iterable[ir.Value]) -> int | None:
         axes = {axis for value in inputs for axis in self._axes[value] or {None}}
-        whole = not self._target.all_integer or not any(map(is_weight, node.inputs[:2]))
-        if not self._target.operators[node.op_type].keeps_channels or len(axes) != 1 or not whole:
+        traits = self._target.operators[node.op_type]
+        # A stored constant would not be scaled with the other inputs.
+        has_constant = traits.stores_constants and any(map(is_weight, node.inputs[:2]))
+        if not traits.keeps_channels or len(axes) != 1 or has_constant:
             return None
         (axis,) = axes
         ranks = {None if value.shape is None else len(value.shape) for value in inputs}
         spatial = node.op_type.endswith("Pool") or node.op_type == "Resize"
-        if (spatial and axis != 1) or (
-            self._target.operators[node.op_type].variadic and len(ranks) != 1
-        ):
+        if (spatial and axis != 1) or (traits.variadic and len(ranks) != 1):
             return None
         return axis
 
     @cached_property
-    def _source_schemes(self) -> dict[ir.Value, ActivationScheme]:
+    def _source_formats(self) -> dict[ir.Value, ActivationFormat]:
         """A reader's own settings win over the producer's: they are about that reader's input."""
-        schemes = {value: scheme for value, (scheme, _) in self._sources.items()}
-        for (_, value), scheme in self._reads.items():
-            if _can_share(schemes.get(value), scheme) and scheme != self._default:
-                schemes[value] = scheme
-        return schemes
+        formats = {value: format_ for value, (format_, _) in self._sources.items()}
+        for (_, value), format_ in self._reads.items():
+            if _can_share(formats.get(value), format_) and format_ != self._default:
+                formats[value] = format_
+        return formats
 
-    def _key(self, value: ir.Value, scheme: ActivationScheme) -> _Key:
-        source = self._source_schemes.get(value)
-        return value, source if source is not None and _can_share(source, scheme) else scheme
+    def _key(self, value: ir.Value, format_: ActivationFormat) -> _Key:
+        source = self._source_formats.get(value)
+        return value, source if source is not None and _can_share(source, format_) else format_
 
     @cached_property
     def _quantizers(self) -> dict[_Key, Quantizer]:
-        keys = [self._key(value, scheme) for (_, value), scheme in self._reads.items()]
+        keys = [self._key(value, format_) for (_, value), format_ in self._reads.items()]
         quantizers = {}
-        for value, scheme in (*keys, *self._source_schemes.items()):
-            at_source = self._source_schemes.get(value) == scheme
+        for value, format_ in (*keys, *self._source_formats.items()):
+            at_source = self._source_formats.get(value) == format_
             axis = next(iter(axes)) if len(axes := self._axes[value]) == 1 else None
-            demand = demand_on(value, axis, self._inner, scheme.bits)
-            quantizers[value, scheme] = Quantizer(
+            demand = demand_on(value, axis, self._inner, format_.bits)
+            quantizers[value, format_] = Quantizer(
                 value.name or "",
-                scheme,
+                format_,
                 at_source,
                 axis,
                 self._sources[value][1] if at_source else UNBOUNDED,
                 replace(demand, ranked=demand.ranked or self._all_ranked),
                 *self._added_nodes(value, axis, at_source),
-                self._fixed(value, scheme.bits) if at_source else None,
+                self._fixed(value, format_.bits) if at_source else None,
             )
         return quantizers
 
@@ -143,12 +143,12 @@ class QuantizerTable:
         return tuple(self._quantizers.values())
 
     def input_of(self, node: ir.Node, value: ir.Value) -> Quantizer | None:
-        scheme = self._reads.get((node, value))
-        return None if scheme is None else self._quantizers[self._key(value, scheme)]
+        format_ = self._reads.get((node, value))
+        return None if format_ is None else self._quantizers[self._key(value, format_)]
 
     def output_of(self, node: ir.Node) -> Quantizer | None:
         value = self._writes.get(node)
-        return None if value is None else self._quantizers[value, self._source_schemes[value]]
+        return None if value is None else self._quantizers[value, self._source_formats[value]]
 
     def _inputs_of(self, node: ir.Node) -> dict[int, Quantizer]:
         return {

@@ -10,7 +10,7 @@ from quantcli.config.schema import Config
 from quantcli.evaluate.job import Job
 from quantcli.graph.edit import constant
 from quantcli.graph.layers import weighted_layers
-from quantcli.quantize.embedding.record import EmbeddingRecord, TableRecord
+from quantcli.quantize.embedding.record import EmbeddingRecord
 from quantcli.quantize.plan.plan import OperatorPlan, Plan, Quantizer
 from quantcli.quantize.samples import Samples
 from quantcli.quantize.statistics.collect import Collector
@@ -21,18 +21,14 @@ from quantcli.targets.target import Target
 _REASONS_SHOWN = 3
 # Masks are filled with the lowest float, or with a round number such as -1e9.
 _MASK_FROM = 1e9
-# An input of a Concat this much narrower than the widest would keep four of its eight bits.
-# In a sum that is harmless, until the narrow input is less than a single step.
-_CRUSHING_RATIOS = {"Concat": 16, "Add": 256}
-# Steps of more than a half would change probabilities by a quarter.
-_WIDEST_LOGITS = 128
 
 
-def check_draft(job: Job, plan: Plan, tables: EmbeddingRecord, samples: Samples) -> None:
-    """Refuse what can be told before any statistics are collected."""
-    check_not_empty(job, plan, tables)
-    if not job.siblings:
-        check_settings(job.config, any(x.weights.block_size for x in plan.layers), tables.tables)
+# Each graph's plan, with what becomes of its tables.
+Drafts = Sequence[tuple[Plan, EmbeddingRecord]]
+
+
+def check_draft(plan: Plan, samples: Samples) -> None:
+    """Refuse what can be told of one graph before any statistics are collected."""
     if plan.quantizers and not samples.fitting:
         raise DataError(
             "Activations cannot be calibrated without samples. Give --data, or quantize only the "
@@ -52,17 +48,18 @@ def check_draft(job: Job, plan: Plan, tables: EmbeddingRecord, samples: Samples)
                 )
 
 
-def check_not_empty(job: Job, plan: Plan, tables: EmbeddingRecord) -> None:
+def check_not_empty(job: Job, drafts: Drafts) -> None:
     """Refuse to write a model in which nothing would change."""
-    if plan.layers or plan.operators or tables.tables or job.config.float_type == "float16":
+    if job.config.float_type == "float16":
         return
-    if job.siblings and job.config.bits.weights != "float":
+    if any(plan.layers or plan.operators or tables.tables for plan, tables in drafts):
         return
     if job.config.bits.weights == "float":
         raise ConfigError("--bits float alone would change nothing. Add --float16.")
-    source = job.source
-    path, quantized = source.path, any(x.origin.quantized for x in weighted_layers(source.model))
-    reasons = [x.reason for x in plan.left_in_float] + [x.reason for x in tables.skipped]
+    path, graphs = job.model.path, [source.model for source in job.model.graphs.values()]
+    quantized = any(x.origin.quantized for graph in graphs for x in weighted_layers(graph))
+    reasons = [x.reason for plan, _ in drafts for x in plan.left_in_float]
+    reasons += [x.reason for _, tables in drafts for x in tables.skipped]
     if quantized:
         raise ModelError(
             f"{path} is quantized already. Start from the float model, or look at this one with "
@@ -79,10 +76,12 @@ def _why(reasons: Iterable[str]) -> str:
     return f"Its layers would all stay in float: {listed}. Change the config or the export."
 
 
-def check_settings(config: Config, has_blocks: bool, tables: Sequence[TableRecord]) -> None:
+def check_settings(config: Config, drafts: Drafts) -> None:
     """Refuse keys that this model gives nothing to act on."""
     given: list[Config | LayerSettings] = [config, *config.operators.values(), *config.overrides]
-    blocks = has_blocks or any(table.block_size for table in tables)
+    tables = [table for _, record in drafts for table in record.tables]
+    blocks = any(x.weights.block_size for plan, _ in drafts for x in plan.layers)
+    blocks = blocks or any(table.block_size for table in tables)
     if any(settings.block_size for settings in given) and not blocks:
         raise ConfigError(
             "block_size has no effect: the model has no table in blocks, and no weight-only "
@@ -113,20 +112,19 @@ def _unfit(quantizers: Iterable[Quantizer | None], collector: Collector) -> str 
         if (
             seen.low <= -_MASK_FROM
             and seen.high < -seen.low / 1e6
-            and not quantizer.scheme.threshold
+            and not quantizer.format.threshold
         ):
             return f"{quantizer.tensor} holds mask values ({seen.low:.2g})"
     return None
 
 
 def _crushed(operator: OperatorPlan, collector: Collector, target: Target) -> str | None:
-    if target.all_integer and operator.op_type != "Concat":  # which alone computes nothing
-        return None
+    traits = target.operators[operator.op_type]
     seen = (collector[Values.of(quantizer)] for quantizer in operator.inputs.values())
     widths = [x.high - x.low for x in seen if x.high > x.low] or [1.0]
     ratio = max(widths) / min(widths)
-    if ratio > _CRUSHING_RATIOS.get(operator.op_type, ratio):
+    if traits.most_range_ratio and ratio > traits.most_range_ratio:
         return f"its inputs' ranges differ {ratio:.0f} times, so one scale would crush the least"
-    if operator.op_type == "Softmax" and widths[0] > _WIDEST_LOGITS:
+    if traits.most_range and widths[0] > traits.most_range:
         return f"its input spans {widths[0]:.3g}, too wide for 8 bits"
     return None

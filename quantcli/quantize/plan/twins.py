@@ -60,5 +60,5 @@ def _are_twins(first: LayerPlan, second: LayerPlan, owner_of: Mapping[ir.Graph, 
 
 def _form(planned: LayerPlan) -> tuple[object, ...]:
     layer, entry = planned.layer, planned.entry
-    grid = entry and (entry.scheme, entry.axis)
+    grid = entry and (entry.format, entry.axis)
     return layer.output_axis, attribute(layer.node, "alpha", 1.0), planned.weights, grid

@@ -7,19 +7,20 @@ from quantcli.fusion.steps import Step, read_step
 from quantcli.graph import edit
 from quantcli.graph.activations import absorbed_clamp
 from quantcli.quantize.settings import NodeSettings
+from quantcli.targets.scheme import W8A8
 from quantcli.targets.target import Target
 
 
 def lower_batch_norms(model: ir.Model, conv: NodeSettings, target: Target) -> None:
     """Convert each float island between integer kernels, if a `conv` would be quantized."""
-    if conv.float_reason or not (conv.is_static and conv.per_channel):
+    if conv.float_reason or not (conv.scheme.is_static and conv.per_channel):
         return
     integer = ["Conv", "Relu", "Clip", *(name for name, x in target.operators.items() if x.smart)]
 
     def is_island(node: ir.Node) -> bool:
         readers = absorbed_clamp(node.outputs[0])[0].consumers()
         return (
-            conv.weight_bits == conv.activation_bits == 8
+            conv.scheme == W8A8
             and edit.is_op(node.inputs[0].producer() if node.inputs[0] else None, *integer)
             and any(edit.is_op(reader, *integer) for reader in readers)
         )

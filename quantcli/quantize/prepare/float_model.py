@@ -5,26 +5,28 @@ from collections.abc import Iterator, Sequence
 import onnx_ir as ir
 
 from quantcli.evaluate.job import Job
+from quantcli.evaluate.measure import task_of
 from quantcli.evaluate.record import Verdict
-from quantcli.evaluate.tasks import recognise
-from quantcli.evaluate.tasks.evidence import Evidence
 from quantcli.evaluate.tasks.task import Task
 from quantcli.fusion.check import Reference, verified
+from quantcli.fusion.driver import heirs_in
 from quantcli.fusion.prepare import prepare
-from quantcli.fusion.record import Check
+from quantcli.fusion.record import Check, FusionRecord
 from quantcli.graph.edit import opset
 from quantcli.graph.opset import raise_opset
 from quantcli.quantize.plan.plan import PER_CHANNEL_OPSET
 from quantcli.quantize.prepare import float16
 from quantcli.quantize.prepare.batch_norm import lower_batch_norms
+from quantcli.quantize.prepare.folded import input_folds, keep_out_of_fusion, layer_names
 from quantcli.quantize.prepare.standard import to_standard
 from quantcli.quantize.prepare.weights import uncover
-from quantcli.quantize.settings import NodeSettings
+from quantcli.quantize.settings import Edits, NodeSettings, exclusion
 from quantcli.runtime.samples import Batch
 from quantcli.runtime.seeding import is_random
 from quantcli.system.errors import ModelError
 from quantcli.system.progress import step
 from quantcli.targets import target_named
+from quantcli.targets.scheme import W8_AT_LOAD
 
 
 class FloatModel:
@@ -40,13 +42,18 @@ class FloatModel:
             try:
                 prepared = raise_opset(prepared, self.target.opset)
             except ModelError as error:
-                if self.target.is_foreign:
+                if W8_AT_LOAD not in self.target.schemes:  # which alone needs no newer opset
                     raise
                 too_old = str(error)
         self._reference = Reference(job.source.model, batches[:1], job.runtime) if batches else None
-        self.model, self.fusion = verified(
-            self._reference, prepared, job.config.fusion, self._lower
-        )
+        # `exclude` may name these, even if they do not outlast fusion.
+        self.original_names = {
+            x.name or "" for y in (job.source.model, prepared) for x in y.graph.all_nodes()
+        }
+        self.model, self.fusion = self._fuse(prepared)
+        self.input_folds = [
+            x for x in input_folds(prepared, self._heirs) if x.layer in self._layers
+        ]
         if objection := self.target.objection(self.model):
             raise ModelError(f"{job.source.path} does not suit {job.config.target}: {objection}")
         self._check = self.fusion.check or Check(
@@ -59,7 +66,34 @@ class FloatModel:
             names if too_old else (), "the model's opset could not be raised"
         )
 
+    def _fuse(self, prepared: ir.Model) -> tuple[ir.Model, FusionRecord]:
+        """An excluded node is not merged into a layer that is quantized. Any other node that it
+        becomes a part of is excluded in its place."""
+        kept: set[str] = set()
+        while True:
+            keep_out_of_fusion(prepared, kept)
+            fused, record = verified(self._reference, prepared, self._config.fusion, self._lower)
+            self._heirs, self._layers = self._last_heirs, layer_names(fused)
+            merged = {
+                name: heir
+                for name, heir in self._heirs.items()
+                if self._exclusion(name) and not self._exclusion(heir)
+            }
+            into_layers = {name for name, heir in merged.items() if heir in self._layers}
+            if into_layers <= kept:
+                break
+            kept |= into_layers
+        self.exclusions: Edits = {
+            heir: {"float_reason": self._exclusion(name)} for name, heir in merged.items()
+        }
+        return fused, record
+
+    def _exclusion(self, name: str) -> str | None:
+        return exclusion(self._config, [name])
+
     def _lower(self, model: ir.Model) -> ir.Model:
+        self._last_heirs = heirs_in(model)
+        keep_out_of_fusion(model, ())
         self._widened = float16.widen(model)
         self.halves = self._uncovered | self._widened
         conv = NodeSettings.of(self._config, (), ["Conv"])
@@ -87,8 +121,7 @@ class FloatModel:
         )
         for name in first.keys() - names:
             del first[name]
-        evidence = Evidence(job.source.model, self._reference.batches[0], first)
-        return recognise(evidence, job.config.task)
+        return task_of(job, self._reference.batches[0], first)
 
     def verdicts(self) -> Iterator[Verdict]:
         """A failure, if the model no longer equals the original."""

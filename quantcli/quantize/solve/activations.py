@@ -59,7 +59,7 @@ class Ranges:
             Values.of(quantizer, found.transform)
             for quantizer, found in proposals.items()
             if found.span
-            and (quantizer.scheme.observer.name != "auto" or self._collector.is_cached)
+            and (quantizer.format.observer.name != "auto" or self._collector.is_cached)
         )
         readers, solved, symmetric = plan.readers(), {}, plan.target.symmetric
         for tied in track(plan.ties, "Choosing ranges"):
@@ -69,9 +69,9 @@ class Ranges:
             ]
             low, high = min(x.span[0] for x in ranges), max(x.span[1] for x in ranges)
             low, high = next((x.fixed for x in tied if x.fixed), (low, high))
-            dtype = tied[0].scheme.dtype
+            dtype = tied[0].format.dtype
             signed = dtype == "int8" or (dtype == "auto" and (low < 0 or symmetric))
-            qparams = qparams_for(low, high, IntType(tied[0].scheme.bits, signed), symmetric)
+            qparams = qparams_for(low, high, IntType(tied[0].format.bits, signed), symmetric)
             if len(tied) == 1:
                 qparams = _within_clamp(qparams, tied[0].clamp, symmetric)
             for quantizer, found in zip(tied, ranges, strict=True):
@@ -103,16 +103,16 @@ def _range(
     plan: Plan,
     seed: int,
 ) -> _Range:
-    options, transform = quantizer.scheme.observer, None
+    options, transform = quantizer.format.observer, None
     if proposal is not None and proposal.span is not None:
         if options.name == "auto":
             return _Range(_admissible(proposal.span, quantizer), proposal.histogram(quantizer))
         transform = proposal.transform
     histogram = collector[Values.of(quantizer, transform)]
     observer = OBSERVERS[options.quanter if options.name == "pact" else options.name]
-    span = observer(Observation(histogram, quantizer.scheme.bits, plan.target.symmetric, options))
+    span = observer(Observation(histogram, quantizer.format.bits, plan.target.symmetric, options))
     if options.name == "auto":
-        if quantizer.demand.ranked and quantizer.scheme.bits == 8:
+        if quantizer.demand.ranked and quantizer.format.bits == 8:
             span = span[0], max(span[1], RANKED_HEADROOM * histogram.high)
         span, needed = proposal.reach if proposal else span, quantizer.demand.needed
         span = max(span[0], quantizer.useful[0]), min(span[1], quantizer.useful[1])
@@ -121,12 +121,12 @@ def _range(
     if options.name != "pact":
         return _Range(span, histogram)
     readers = _pact_readers(layers, collector, transform, histogram)
-    alphas = pact.learn_alpha(readers, span, (1 << quantizer.scheme.bits) - 1, options, seed)
+    alphas = pact.learn_alpha(readers, span, (1 << quantizer.format.bits) - 1, options, seed)
     return _Range(pact.clipped_span(alphas[1], span), histogram, alphas)
 
 
 def _admissible(span: Span, quantizer: Quantizer) -> Span:
-    low, high = pact.clipped_span(quantizer.scheme.threshold or math.inf, span)
+    low, high = pact.clipped_span(quantizer.format.threshold or math.inf, span)
     low, high = max(low, quantizer.clamp[0]), min(high, quantizer.clamp[1])
     # A tensor that was all zero gives no hint of its size. A tiny scale would be as exact, but
     # would force a coarse weight scale on a reader with a bias.

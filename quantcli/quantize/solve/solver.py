@@ -89,7 +89,7 @@ class Solver:
         for name in sorted(names):
             yield from self.methods[name].statistics(plan)
         for planned in (x for x in plan.layers if x.layer.is_plain):
-            if planned.input and planned.input.scheme.observer.name == "pact":
+            if planned.input and planned.input.format.observer.name == "pact":
                 yield Rows.of(planned)
 
     def solve(self, plan: Plan, names: Collection[str]) -> Solution:
@@ -177,7 +177,7 @@ class Solver:
                         else transform.transformed_rows(layer, flat[None], entry),
                         centred,
                         threads,
-                        planned.has_blocks_beside,
+                        planned.is_among_4_bit_weights,
                     )
             return known[key]
 
@@ -272,14 +272,14 @@ def _rounding(methods: Sequence[Method]) -> Rounding | None:
 
 def _weight_sqnr_db(matrix: Array, codes: Array, qparams: WeightQParams) -> float:
     some = ..., slice(None, None, max(1, matrix.shape[2] // _ERROR_COLUMNS))
-    part = WeightQParams(qparams.scale[some], qparams.zero_point[some], qparams.scheme, None)
+    part = WeightQParams(qparams.scale[some], qparams.zero_point[some], qparams.format, None)
     exact = matrix[some].astype(np.float64)
     noise = np.square(exact - part.decode(codes[some])).sum()
     return sqnr_db(float(np.square(exact).sum()), float(noise))
 
 
 def _as_tensor(codes: Array, qparams: WeightQParams) -> ir.TensorProtocol:
-    tensor = integer_tensor(codes, qparams.scheme.type.name)
+    tensor = integer_tensor(codes, qparams.format.type.name)
     if tensor.nbytes < _STORED_FROM_BYTES:
         return tensor
     return storage.store([np.frombuffer(tensor.tobytes(), np.uint8)], tensor.dtype, codes.shape)

@@ -14,7 +14,7 @@ from quantcli.quantize.embedding.coding import Coding
 from quantcli.quantize.embedding.split import LEVELS, Split
 from quantcli.quantize.embedding.table import Table
 from quantcli.quantize.methods.method import Rounding
-from quantcli.quantize.plan.plan import WeightScheme
+from quantcli.quantize.plan.plan import WeightFormat
 from quantcli.quantize.solve.weights import WeightQParams, round_to_nearest
 from quantcli.system.progress import track
 
@@ -32,7 +32,7 @@ class _Digit(IntType):
         return len(LEVELS) - 1
 
 
-_SCHEME = WeightScheme(_Digit(6, False), True, None, None)
+_FORMAT = WeightFormat(_Digit(6, False), True, None, None)
 
 
 @dataclass(frozen=True)
@@ -93,7 +93,7 @@ def _narrowed(
     ]
     scales = (spread[:, 0] * np.take(_STEPS, np.argmin(errors, 0)) / 2).astype(like.dtype)
     steps = usable_scale(2 * scales.astype(np.float32))[None, None]
-    qparams = WeightQParams(steps, np.full(steps.shape, _HALF, np.uint8), _SCHEME, None)
+    qparams = WeightQParams(steps, np.full(steps.shape, _HALF, np.uint8), _FORMAT, None)
     matrix = rows.T[None] - steps / 2  # the levels lie between the codes
     codes = (
         rounding.round(matrix, qparams, [hessian])

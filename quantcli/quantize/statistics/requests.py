@@ -162,7 +162,7 @@ class Rows:
         layer, depth = planned.layer, planned.layer.depth
         cheap = min(_CHEAP_ROWS, _CHEAP_VALUES // (depth * layer.groups))
         limit = max(min(_ROWS_PER_K * depth, _MOST_ROWS), cheap, _FEWEST_ROWS)
-        if planned.has_blocks_beside:  # 4 bits gain most from rows
+        if planned.is_among_4_bit_weights:  # 4 bits gain most from rows
             limit = _MOST_ROWS
         limit = min(limit, max(_MOST_VALUES // (depth * layer.groups), _FEWEST_ROWS))
         return cls(layer.input.name or "", layer.window, limit)

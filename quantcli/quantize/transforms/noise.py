@@ -130,7 +130,7 @@ class QuantizerNoise:
             low = -high
         margins = _MARGINS if len(scale) > 1 else np.array([1.35])
         margins = margins[margins >= (RANKED_HEADROOM if self.quantizer.demand.ranked else 1)]
-        step = (high[0] - low[0]) * margins / ((1 << self.quantizer.scheme.bits) - 1)
+        step = (high[0] - low[0]) * margins / ((1 << self.quantizer.format.bits) - 1)
         noise = step**2 / 12 * (scale[0] ** 2 @ self.importance)
         if len(scale) > 1:
             above = self._left_out[1] - margins[:, None, None] * (high * scale)[1:]

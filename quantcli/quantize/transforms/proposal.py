@@ -26,8 +26,6 @@ _SCALE_DOUBT, _SHIFT_DOUBT, _OUTLIER_DOUBT = 1.03, 1.03, 1.02
 _PRICE_OF_TIME = 3e-5
 # Where any channel may fire, the gain that calibration shows is so many times less sure.
 _RANKED = 25
-# On a single token, each call of a node takes a far larger share of the time.
-_DECODING = 10
 # A bypass also costs the runtime the fusions that follow the layer, such as BiasGelu.
 _BYPASS = 3
 _WIDEST_RATIO = 4096
@@ -116,7 +114,7 @@ def propose(
 
 def price_of(time: float, costs: Costs) -> float:
     """The noise over signal that added nodes have to remove."""
-    return _PRICE_OF_TIME * time / costs.average_layer * (_DECODING if costs.decodes else 1)
+    return _PRICE_OF_TIME * time / costs.average_layer * costs.usage.node_price
 
 
 def _time(

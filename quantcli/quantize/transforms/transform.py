@@ -56,6 +56,9 @@ class Transform:
         """Along the last axis."""
         return (x.reshape(-1, GROUP) @ ROTATION).reshape(x.shape) if self.rotated_rank else x
 
+    def unrotated(self, x: Array) -> Array:
+        return (x.reshape(-1, GROUP) @ ROTATION.T).reshape(x.shape) if self.rotated_rank else x
+
     def apply(self, x: Array) -> Array:
         if self.shift is None:
             return self.rotated(x * self.shaped(self.gain))

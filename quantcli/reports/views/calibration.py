@@ -1,5 +1,6 @@
 """What `calibrate` did to each layer, and what its methods and search gained."""
 
+import math
 from collections import Counter
 from collections.abc import Sequence
 from itertools import groupby
@@ -10,6 +11,7 @@ from quantcli.quantize.record import (
     CalibrationRecord,
     LayerRecord,
     MethodRecord,
+    RegionRecord,
     TuneRecord,
 )
 from quantcli.reports.blocks import (
@@ -43,10 +45,9 @@ def facts(record: CalibrationRecord) -> list[tuple[str, str | Cell]]:
         rows.append(
             ("Cache", f"{cache.reused} statistics reused, {cache.collected} collected{rebuilt}")
         )
-    widths = Counter(int(x.weight.dtype.rpartition("int")[2]) for x in record.layers)
-    if len(widths) > 1:
-        parts = (f"{counted(n, 'layer')} at {bits} bits" for bits, n in sorted(widths.items()))
-        rows.append(("Widths", ", ".join(parts)))
+    if any(region.reason for region in record.regions):
+        schemes = Counter(region.scheme for region in record.regions).most_common()
+        rows.append(("Schemes", ", ".join(f"{count} {scheme}" for scheme, count in schemes)))
     by_graph = groupby(record.methods, lambda method: method.name.rpartition(": ")[0])
     for graph, methods in by_graph:
         rows.append(("Methods", f"{graph}: " * bool(graph) + ", ".join(map(_method, methods))))
@@ -70,7 +71,8 @@ def blocks(record: CalibrationRecord, kernels: KernelRecord | None) -> list[Bloc
             _BRIEF_FLOAT_ROWS,
         ),
         _alphas(activations),
-        *(_tuning(record.tune) if record.tune else ()),
+        *_regions(record.regions),
+        *([_tuning(record.tune)] if record.tune else ()),
         Table(
             "Methods",
             ["method", "kept", "gain dB", "note"],
@@ -167,21 +169,27 @@ def _histogram(tensor: ActivationRecord) -> Histogram:
     )
 
 
-def _tuning(tune: TuneRecord) -> list[Block]:
-    rows: list[list[str | Cell]] = [
-        [rank.name, decibels(rank.sqnr_db), rank.raised_to or "-"] for rank in tune.ranking
-    ]
-    raised = sum(rank.raised_to is not None for rank in tune.ranking)
-    text = f"Raised {counted(raised, 'layer')} in {counted(tune.trials, 'trial')}"
-    if tune.latency_ratio is not None:
-        moved = counted(len(tune.float_kernels), "layer")
-        text = text if tune.ranking else f"Made {counted(tune.trials, 'trial')}"
-        text += f". With {moved} on float kernels, it took {tune.latency_ratio:.2f} of float's time"
-    if not tune.met:
-        text += "; time ran out" if tune.timed_out else "; that is the closest it came to the gates"
-    text += f". The choices are in {tune.config_file}" if tune.config_file else "."
-    columns = ["layer", "output dB with it alone", "raised to"]
+def _regions(regions: Sequence[RegionRecord]) -> list[Block]:
+    """The brief report has those that the allocator changed, the most sensitive first."""
+    ranked = sorted(regions, key=lambda x: -math.inf if x.alone_db is None else x.alone_db)
+    columns = ["layer", "scheme", "reason", "output dB with it alone"]
+
+    def rows(is_changed: bool) -> list[list[str | Cell]]:
+        return [
+            [x.name, x.scheme, x.reason or "it is the config's", decibels(x.alone_db)]
+            for x in ranked
+            if (x.reason is not None) == is_changed
+        ]
+
     return [
-        Table("Tuning: layers by their effect on the output", columns, rows, _BRIEF_ROWS),
-        Note(text, "plain" if tune.met else "bad"),
+        Table("Schemes that were changed", columns, rows(True), _BRIEF_FLOAT_ROWS, 3),
+        Table("Other schemes", columns, rows(False), brief=0),
     ]
+
+
+def _tuning(tune: TuneRecord) -> Note:
+    text = f"Tuned in {counted(tune.trials, 'trial')}"
+    if tune.timed_out:
+        text += ", until time ran out"
+    text += f". The choices are in {tune.config_file}" if tune.config_file else "."
+    return Note(text, "plain" if tune.met else "bad")

@@ -1,7 +1,7 @@
 """A model's outputs as plain arrays, and a way to keep them without holding them in memory."""
 
+import copy
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -19,8 +19,10 @@ Outputs = Mapping[str, Array]
 class Results(dict[str, Array]):
     """Outputs by name. A sequence is one array, and `members` has the sizes of its members."""
 
-    def __init__(self, values: Mapping[str, Any]) -> None:
+    def __init__(self, values: Mapping[str, Any], seconds: Sequence[float] = ()) -> None:
         super().__init__({name: as_array(value) for name, value in values.items()})
+        # How long each step of the run took.
+        self.seconds = seconds
         # The states whose own last value the model was fed for this batch.
         self.fed_back: set[str] = set()
         self.members: dict[str, list[int]] = {
@@ -49,66 +51,34 @@ def as_array(value: Any) -> Array:
     return array.astype(str) if array.dtype == object else array
 
 
-def run_outputs(session: Session, batches: Iterable[Batch]) -> Iterator[Outputs]:
+def run_outputs(session: Session, batches: Iterable[Batch]) -> Iterator[Results]:
     """The outputs for each batch, computed as they are asked for."""
     for batch in batches:
         yield Results(session.run(batch))
 
 
-def run_beside(
-    reference: Iterable[Outputs],
-    session: Session,
-    batches: Iterable[Batch],
-    states: Mapping[str, str],
-) -> Iterator[tuple[Outputs, Outputs, Batch]]:
-    """The reference's outputs and the session's, for each batch.
-
-    Where a batch holds the state that the reference gave last, the session gets its own last
-    state instead. So its errors build up as they will in use. `states` has each output's input.
-    """
-    last: dict[str, tuple[Array, Array]] = {}
-    for batch, want in zip(batches, reference, strict=True):
-        own = {
-            name: ours
-            for name, (theirs, ours) in last.items()
-            if _is_same(batch.feeds.get(name), theirs)
-        }
-        got = Results(session.run(replace(batch, feeds={**batch.feeds, **own})))
-        got.fed_back = {made for made, fed in states.items() if fed in own}
-        last = {
-            fed: (want[made], got[made])
-            for made, fed in states.items()
-            if made in want and made in got
-        }
-        yield want, got, batch
-
-
-def _is_same(fed: Array | None, made: Array) -> bool:
-    """But for the last bits, in which runtimes and their settings differ."""
-    if fed is None or fed.shape != made.shape or not fed.any():
-        return False
-    return bool(np.abs(fed.astype(float) - made).max() <= 1e-3 * np.abs(made.astype(float)).max())
-
-
 class Recording:
     """Outputs in an unnamed scratch file, which can be read through any number of times."""
 
-    def __init__(self, outputs: Iterable[Outputs]) -> None:
+    def __init__(self, outputs: Iterable[Results]) -> None:
         self._file = nameless_file(self)
-        self._index: list[tuple[int, tuple[str, ...], dict[str, list[int]]]] = []
-        for named in outputs:
-            self._index.append((self._file.tell(), tuple(named), members_of(named)))
+        # For each batch: where its arrays start, their names, and its results without them.
+        self._index: list[tuple[int, tuple[str, ...], Results]] = []
+        for results in outputs:
+            emptied = copy.copy(results)
+            emptied.clear()
+            self._index.append((self._file.tell(), tuple(results), emptied))
             with writing("a scratch copy of the outputs (TMPDIR chooses the folder)"):
-                for array in named.values():
+                for array in results.values():
                     np.save(self._file, array, allow_pickle=False)
                 self._file.flush()
 
     def __iter__(self) -> Iterator[Results]:
-        for offset, names, members in self._index:
+        for offset, names, emptied in self._index:
             self._file.seek(offset)
-            outputs = Results({name: np.load(self._file) for name in names})
-            outputs.members = members
-            yield outputs
+            results = copy.copy(emptied)
+            results.update({name: np.load(self._file) for name in names})
+            yield results
 
 
 def record_outputs(session: Session, batches: Sequence[Batch]) -> Recording:

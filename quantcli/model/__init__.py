@@ -1,0 +1,1 @@
+"""A model as a whole: its graphs, and the driver that runs them."""

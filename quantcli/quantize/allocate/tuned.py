@@ -1,0 +1,57 @@
+"""The config that gives a tuned model again without a search."""
+
+from typing import Any
+
+from quantcli.config.matching import exact
+from quantcli.config.quantization import Methods, Override
+from quantcli.config.schema import Config
+from quantcli.evaluate.job import Job
+from quantcli.quantize.allocate.allocation import Allocation
+from quantcli.quantize.allocate.budget import has_float_layers, mixes_widths
+from quantcli.quantize.allocate.regions import Region
+from quantcli.targets.scheme import FLOAT, Scheme
+
+
+def tuned_config(job: Job, allocation: Allocation) -> Config:
+    config, model = job.config, job.model
+    exclude, overrides = list(config.exclude), list(config.overrides)
+    methods = {}
+    for name, part in allocation.parts.items():
+        exclude += [model.prefix(name) + exact(node) for node in part.unfolded]
+        used = allocation.methods(name)
+        methods[model.graphs[name].path.name] = Methods(**{k: k in used for k, _ in config.methods})
+    for region, scheme in allocation.assignment.items():
+        patterns = [
+            model.prefix(region.part) + exact(x) for x in (*region.names, *region.operators)
+        ]
+        if scheme == FLOAT:
+            exclude += patterns
+        else:
+            keys = _keys(region, scheme, config)
+            overrides += [Override.model_validate({"match": x, **keys}) for x in patterns]
+
+    update: dict[str, Any] = {"graph_methods": methods}
+    if not model.has_parts:
+        update = {"methods": methods[model.main.path.name]}
+    if exclude:
+        update["exclude"] = tuple(exclude)
+    if overrides:
+        update["overrides"] = tuple(overrides)
+    if mixes_widths(config):
+        update["mixed_widths"] = False
+    if has_float_layers(config):
+        update["float_layers"] = False
+    tuned = config.model_copy(update=update)
+    tuned.model_fields_set.discard("tune")
+    return tuned
+
+
+def _keys(region: Region, scheme: Scheme, config: Config) -> dict[str, Any]:
+    if scheme.split:
+        return {"codec": "split"}
+    if region.table:
+        return {"bits": {"weights": scheme.weight_bits}}
+    bits = {"weights": scheme.weight_bits, "activations": scheme.activation_bits or "float"}
+    if scheme.at_load or config.decode_at_load:
+        return {"bits": bits, "decode_at_load": scheme.at_load}
+    return {"bits": bits}

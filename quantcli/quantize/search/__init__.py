@@ -1,1 +1,0 @@
-"""Trying settings and methods on the validation set."""

@@ -1,0 +1,150 @@
+"""What the allocator does without `--tune`, and the harms that it goes by."""
+
+import numpy as np
+import onnx
+import pytest
+
+from quantcli.quantize.allocate import harm
+from quantcli.quantize.allocate.allocator import Allocator
+from tests.decoders import gated_language_model
+from tests.nets import Net
+from tests.quantize.runs import calibrated, mixed_net, uneven_net
+
+TUNE = {"enabled": True}
+
+
+def noisy_stem():
+    def faint(rng, shape):  # the signal is a small difference between two large channels
+        return rng.normal(size=shape) + 20 * rng.normal(size=(shape[0], 1, 8, 8))
+
+    net = Net("stem")
+    x = net.input("x", ["batch", 2, 8, 8], faint)
+    x = net.op("Conv", x, net.const(np.reshape([1.0, -1.0] * 4, (4, 2, 1, 1))), out="stem")
+    net.output(net.conv(net.op("Relu", x), 4, 64))
+    return net
+
+
+def raw_columns(alarm=False):
+    """Columns that differ a billionfold, with a norm before the first layer."""
+    net, sizes = Net("columns"), np.geomspace(1e-3, 1e6, 32)
+    net.sizes["batch"] = [64]
+    x = net.input("x", ["batch", 32], lambda rng, shape: sizes * rng.normal(1000, 1, shape))
+    parameters = np.ones(32), np.zeros(32), 1000 * sizes, sizes**2
+    x = net.op("BatchNormalization", x, *map(net.const, parameters), epsilon=0.0, out="norm")
+    x = net.op("Relu", net.op("Gemm", x, net.random(32, 128, scale=0.2), out="first"))
+    x = net.dense(net.op("Relu", net.dense(x, 128, 128)), 128, 1 if alarm else 8)
+    if alarm:
+        x = net.op("Sigmoid", net.op("Sub", net.op("Mul", x, net.const(10.0)), net.const(5.0)))
+    net.output(x)
+    return net
+
+
+def test_a_noisy_stem_leaves_the_integer_kernels_and_is_reported(tmp_path):
+    run = calibrated(noisy_stem(), tmp_path)
+    assert list(run.changed) == ["/stem"] and run.changed["/stem"].alone_db < 25
+    off = calibrated(run.source, tmp_path, "off", float_layers=False)
+    assert off.report.kernels.integer_share == 1 and not off.changed
+    assert run.sqnr_db > off.sqnr_db + 5
+
+
+def test_it_keeps_to_a_gate_on_the_integer_share(tmp_path):
+    report = calibrated(noisy_stem(), tmp_path, gates={"min_integer_share": 1}).report
+    assert report.kernels.integer_share == 1
+
+
+@pytest.mark.parametrize(
+    ("methods", "changes"),
+    [({"float_stem": True}, True), ({"float_stem": False, "float_depthwise": False}, False)],
+)
+def test_a_stored_config_with_the_former_methods_keeps_its_effect(tmp_path, methods, changes):
+    (tmp_path / "c.yaml").write_text(
+        f"methods: {methods}\neffort: {'fast' if changes else 'balanced'}"
+    )
+    assert bool(calibrated(noisy_stem(), tmp_path, config=tmp_path / "c.yaml").changed) == changes
+
+
+def test_a_depthwise_layer_between_float_operators_is_decoded_at_load(tmp_path):
+    net = Net("island")
+    x = net.op("HardSwish", net.conv(net.image(), 4, 64))
+    x = net.op("Conv", x, net.random(64, 1, 3, 3), group=64, pads=[1] * 4, out="depthwise")
+    net.output(net.conv(net.op("HardSwish", x), 64, 64))
+    run = calibrated(net, tmp_path)
+    region = run.changed["/depthwise"]
+    assert list(run.changed) == ["/depthwise"] and run.kernels["QLinearConv"] == 2
+    assert region.scheme == "w8 at load" and "faster" in region.reason
+
+
+def test_a_good_model_pays_for_no_probe(tmp_path, monkeypatch):
+    monkeypatch.setattr(harm, "Probe", lambda *_: pytest.fail("harms were measured"))
+    assert calibrated(uneven_net(), tmp_path).sqnr_db > 30
+
+
+def test_a_norm_that_would_ruin_the_next_layer_is_left_unfolded(tmp_path):
+    run = calibrated(raw_columns(), tmp_path)
+    assert run.changed["/norm"].scheme == "unfolded" and run.sqnr_db > 28
+    assert calibrated(run.source, tmp_path, "folded", float_layers=False).sqnr_db < 20
+
+
+def test_the_tuned_config_leaves_it_unfolded_too(tmp_path):
+    run = calibrated(raw_columns(), tmp_path, gates={"min_sqnr_db": 38}, tune=TUNE, effort="fast")
+    assert run.report.passed and run.report.size_ratio < 0.6
+    again = calibrated(run.source, tmp_path, "again", config=run.report.tuned_config)
+    assert again.output.read_bytes() == run.output.read_bytes()
+
+
+def test_a_gate_on_rare_events_is_not_left_to_fixed_ranges(tmp_path):
+    run = calibrated(
+        raw_columns(alarm=True), tmp_path, gates={"min_sqnr_db": -200}, tune=TUNE, keep_failed=True
+    )
+    assert run.kernels["QuantizeLinear"] == 0 and run.report.size_ratio < 0.4
+    assert any("rare events" in region.reason for region in run.changed.values())
+
+
+@pytest.mark.parametrize("pattern", ["/norm", "*norm"])
+def test_exclude_keeps_a_node_from_being_folded_into_a_layer(tmp_path, pattern):
+    run = calibrated(raw_columns(), tmp_path, exclude=pattern, effort="fast")
+    (norm,) = (node for node in onnx.load(run.output).graph.node if node.name == "/norm")
+    assert norm.op_type == "BatchNormalization" and not norm.metadata_props
+    assert run.sqnr_db > 25 and run.report.kernels.integer_share == 1
+
+
+def test_a_node_that_is_excluded_with_its_layer_is_still_folded(tmp_path):
+    run = calibrated(raw_columns(), tmp_path, exclude=["/norm", "/first"], effort="fast")
+    assert "/norm" not in [node.name for node in onnx.load(run.output).graph.node]
+
+
+def test_exclude_takes_a_node_that_fusion_only_removes(tmp_path):
+    net = Net("dropped")
+    x = net.op("Identity", net.dense(net.input("x", ["batch", 64]), 64, 64), out="same")
+    net.output(net.dense(x, 64, 64))
+    plain = calibrated(net, tmp_path, effort="fast")
+    run = calibrated(plain.source, tmp_path, "named", exclude="/same", effort="fast")
+    assert run.output.read_bytes() == plain.output.read_bytes()
+
+
+@pytest.mark.parametrize(
+    ("net", "settings"),
+    [
+        (mixed_net, {}),
+        (uneven_net, {}),
+        (mixed_net, {"activation_scales": "dynamic"}),
+        (mixed_net, {"bits": {"activations": "float"}, "decode_at_load": True}),
+        (gated_language_model, {"methods": {"hadamard": True, "equalisation": True}}),
+    ],
+)
+def test_the_harms_add_up_to_the_noise_of_the_whole_model(tmp_path, monkeypatch, net, settings):
+    """Which they do only if each probe undoes the transforms of its layer."""
+    allocate, found = Allocator._allocate, []
+
+    def noting(allocator, budget, start, harms):
+        outcome = allocate(allocator, budget, start, harms)
+        found.append((allocator._alone_db(harms), allocator._score.pooled))
+        return outcome
+
+    monkeypatch.setattr(Allocator, "_allocate", noting)
+    methods = {"sequential": False, "rounding": False, **settings.get("methods", {})}
+    settings = settings | {"methods": methods, "gates": {"min_sqnr_db": 70}, "float_layers": False}
+    calibrated(net(), tmp_path, tune=TUNE, **settings)
+    alone_db, whole_db = found[0]
+    added_db = -10 * np.log10(sum(10 ** (-db / 10) for db in alone_db.values()))
+    assert added_db == pytest.approx(whole_db, abs=1.5)
