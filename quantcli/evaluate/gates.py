@@ -63,7 +63,9 @@ def limits_drift(gates: Gates) -> bool:
 def needs_data(gates: Gates) -> list[str]:
     """The gates that cannot be judged without running both models."""
     names = [found.gate for found in judge_drift(gates, None)]
-    return list(dict.fromkeys(names + ["max_latency_ratio"] * bool(gates.max_latency_ratio)))
+    if gates.max_latency_ratio is not None:
+        names.append("max_latency_ratio")
+    return list(dict.fromkeys(names))
 
 
 def outputs_judged(verdicts: Iterable[Verdict], measured: Measurements) -> set[str]:

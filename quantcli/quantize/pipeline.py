@@ -9,8 +9,10 @@ from quantcli.config.matching import check_patterns, matches
 from quantcli.evaluate.job import Draft, Job
 from quantcli.evaluate.joining import joined
 from quantcli.evaluate.measure import made_up_inputs
-from quantcli.quantize.allocate.allocator import Allocator
+from quantcli.model.layout import WHOLE
+from quantcli.quantize.allocate.allocator import allocate, tune
 from quantcli.quantize.allocate.folds import with_better_folds
+from quantcli.quantize.allocate.problem import Problem
 from quantcli.quantize.allocate.tuned import tuned_config
 from quantcli.quantize.embedding.record import EmbeddingRecord
 from quantcli.quantize.emit.halves import Float16Graph
@@ -41,12 +43,12 @@ def quantize(job: Job, samples: Samples) -> Draft:
     for part in parts.values():
         part.methods.begin()
     parts = {name: with_better_folds(part) for name, part in parts.items()}
-    allocator = Allocator(job, samples, parts)
-    allocation = allocator.begin()
+    problem = Problem(job, samples, parts)
+    allocation = allocate(problem)
     for name, part in parts.items():
         part.methods.finish(allocation.settings(name))
     if job.config.tune.enabled:
-        allocation = allocator.tune(allocation)
+        allocation = tune(problem, allocation)
 
     results = {
         name: _finish(part, allocation.settings(name), allocation.methods(name))
@@ -69,7 +71,7 @@ def quantize(job: Job, samples: Samples) -> Draft:
         {name: x.graph for name, x in results.items()},
         judged_on,
         samples.evaluation.origin,
-        task=allocator.task,
+        task=parts[WHOLE].task if WHOLE in parts else None,
         rounded={name: x.rounded for name, x in results.items() if x.rounded},
         verdicts=[verdict for x in floats.values() for verdict in x.verdicts()],
         warnings=[

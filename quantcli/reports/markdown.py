@@ -37,7 +37,9 @@ def _within(parts: list[str], room: int) -> list[str]:
     sizes = accumulate(len(part.encode()) + 2 for part in parts)
     kept = [part for part, size in zip(parts, sizes, strict=True) if size <= room]
     left = len(parts) - len(kept)
-    return kept + [f"_{left} more left out for length; the JSON has them all._"] * bool(left)
+    if not left:
+        return kept
+    return [*kept, f"_{left} more left out for length; the JSON has them all._"]
 
 
 def escaped(text: str) -> str:

@@ -61,7 +61,8 @@ class Stepper:
         self.active = list(batches)
         self._of_constants: set[ir.Node] = set()
         for node in model.graph.all_nodes():
-            self._of_constants.update([node] * self._reads_only_constants(node))
+            if self._reads_only_constants(node):
+                self._of_constants.add(node)
         for index, batch in batches.items():
             for value in (v for v in model.graph.inputs if v.name in batch.feeds):
                 self._keep(value)[index] = batch.feeds[value.name or ""]

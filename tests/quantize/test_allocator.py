@@ -5,7 +5,7 @@ import onnx
 import pytest
 
 from quantcli.quantize.allocate import harm
-from quantcli.quantize.allocate.allocator import Allocator
+from quantcli.quantize.allocate.problem import Problem
 from tests.decoders import gated_language_model
 from tests.nets import Net
 from tests.quantize.runs import calibrated, mixed_net, uneven_net
@@ -108,9 +108,10 @@ def test_exclude_keeps_a_node_from_being_folded_into_a_layer(tmp_path, pattern):
     assert run.sqnr_db > 25 and run.report.kernels.integer_share == 1
 
 
-def test_a_node_that_is_excluded_with_its_layer_is_still_folded(tmp_path):
-    run = calibrated(raw_columns(), tmp_path, exclude=["/norm", "/first"], effort="fast")
-    assert "/norm" not in [node.name for node in onnx.load(run.output).graph.node]
+@pytest.mark.parametrize(("pattern", "stays"), [("/n*", False), ("/norm", True)])
+def test_a_node_that_is_excluded_with_its_layer_stays_only_if_named(tmp_path, pattern, stays):
+    run = calibrated(raw_columns(), tmp_path, exclude=[pattern, "/first"], effort="fast")
+    assert ("/norm" in [node.name for node in onnx.load(run.output).graph.node]) == stays
 
 
 def test_exclude_takes_a_node_that_fusion_only_removes(tmp_path):
@@ -134,14 +135,14 @@ def test_exclude_takes_a_node_that_fusion_only_removes(tmp_path):
 )
 def test_the_harms_add_up_to_the_noise_of_the_whole_model(tmp_path, monkeypatch, net, settings):
     """Which they do only if each probe undoes the transforms of its layer."""
-    allocate, found = Allocator._allocate, []
+    solve, found = Problem.solve, []
 
-    def noting(allocator, budget, start, harms):
-        outcome = allocate(allocator, budget, start, harms)
-        found.append((allocator._alone_db(harms), allocator._score.pooled))
+    def noting(problem, *given):
+        outcome = solve(problem, *given)
+        found.append((outcome.allocation.alone_db, problem.score.pooled))
         return outcome
 
-    monkeypatch.setattr(Allocator, "_allocate", noting)
+    monkeypatch.setattr(Problem, "solve", noting)
     methods = {"sequential": False, "rounding": False, **settings.get("methods", {})}
     settings = settings | {"methods": methods, "gates": {"min_sqnr_db": 70}, "float_layers": False}
     calibrated(net(), tmp_path, tune=TUNE, **settings)

@@ -17,7 +17,7 @@ def tuned_config(job: Job, allocation: Allocation) -> Config:
     exclude, overrides = list(config.exclude), list(config.overrides)
     methods = {}
     for name, part in allocation.parts.items():
-        exclude += [model.prefix(name) + exact(node) for node in part.unfolded]
+        exclude += [model.prefix(name) + exact(node) for node in sorted(part.floats.unfolded)]
         used = allocation.methods(name)
         methods[model.graphs[name].path.name] = Methods(**{k: k in used for k, _ in config.methods})
     for region, scheme in allocation.assignment.items():
@@ -34,7 +34,7 @@ def tuned_config(job: Job, allocation: Allocation) -> Config:
     if not model.has_parts:
         update = {"methods": methods[model.main.path.name]}
     if exclude:
-        update["exclude"] = tuple(exclude)
+        update["exclude"] = tuple(dict.fromkeys(exclude))
     if overrides:
         update["overrides"] = tuple(overrides)
     if mixes_widths(config):

@@ -51,7 +51,8 @@ class Hadamard(Transforming):
         for (quantizer, plain), transform in new.items():
             seen = collector[Values.of(quantizer, transform)]
             reach = _MARGIN * max(-seen.low, seen.high)
-            methods = (*plain.methods[: 1 + bool(len(transform.outliers))], self.name)
+            kept = 2 if len(transform.outliers) else 1  # equalisation, and then outliers
+            methods = (*plain.methods[:kept], self.name)
             span = -reach, reach
             self.known[plain] = replace(
                 plain, transform=transform, span=span, methods=methods, observed=seen

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 
 import onnx_ir as ir
 
+from quantcli.config.matching import exact
 from quantcli.evaluate.job import Job
 from quantcli.evaluate.measure import task_of
 from quantcli.evaluate.record import Verdict
@@ -67,22 +68,25 @@ class FloatModel:
         )
 
     def _fuse(self, prepared: ir.Model) -> tuple[ir.Model, FusionRecord]:
-        """An excluded node is not merged into a layer that is quantized. Any other node that it
-        becomes a part of is excluded in its place."""
-        kept: set[str] = set()
+        """An excluded node is not merged into a layer, unless a wildcard excludes them both.
+
+        Any other node that it becomes a part of is excluded in its place.
+        """
+        self.unfolded: set[str] = set()
         while True:
-            keep_out_of_fusion(prepared, kept)
+            keep_out_of_fusion(prepared, self.unfolded)
             fused, record = verified(self._reference, prepared, self._config.fusion, self._lower)
             self._heirs, self._layers = self._last_heirs, layer_names(fused)
             merged = {
                 name: heir
                 for name, heir in self._heirs.items()
-                if self._exclusion(name) and not self._exclusion(heir)
+                if self._exclusion(name)
+                if exact(name) in self._config.exclude or not self._exclusion(heir)
             }
             into_layers = {name for name, heir in merged.items() if heir in self._layers}
-            if into_layers <= kept:
+            if into_layers <= self.unfolded:
                 break
-            kept |= into_layers
+            self.unfolded |= into_layers
         self.exclusions: Edits = {
             heir: {"float_reason": self._exclusion(name)} for name, heir in merged.items()
         }

@@ -45,7 +45,8 @@ class Transform:
     @cached_property
     def key(self) -> str:
         parts: tuple[Array, ...] = self.gain, np.zeros(0) if self.shift is None else self.shift
-        parts += (ROTATION,) * bool(self.rotated_rank)
+        if self.rotated_rank:
+            parts += (ROTATION,)
         return hashlib.sha256(b"".join(part.tobytes() for part in parts)).hexdigest()
 
     def shaped(self, per_channel: Array) -> Array:

@@ -50,7 +50,8 @@ def facts(record: CalibrationRecord) -> list[tuple[str, str | Cell]]:
         rows.append(("Schemes", ", ".join(f"{count} {scheme}" for scheme, count in schemes)))
     by_graph = groupby(record.methods, lambda method: method.name.rpartition(": ")[0])
     for graph, methods in by_graph:
-        rows.append(("Methods", f"{graph}: " * bool(graph) + ", ".join(map(_method, methods))))
+        listed = ", ".join(map(_method, methods))
+        rows.append(("Methods", f"{graph}: {listed}" if graph else listed))
     return rows
 
 
