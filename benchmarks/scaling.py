@@ -50,7 +50,7 @@ def samples(options: argparse.Namespace, scratch: Path) -> tuple[str, dict]:
 
 
 def nodes(options: argparse.Namespace, scratch: Path) -> tuple[str, dict]:
-    return _tenfold("nodes", options.nodes, ["fuse", FAST], scratch)
+    return _tenfold("nodes", options.nodes, ["fuse", FAST, f"{FAST} --tune --min-sqnr 80"], scratch)
 
 
 def large(options: argparse.Namespace, scratch: Path) -> tuple[str, dict]:

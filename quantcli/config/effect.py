@@ -169,8 +169,7 @@ def _calibration_faults(config: Config) -> Faults:
         yield ("tune", "time_limit"), "has no effect without tuning. Add --tune, or remove it."
     if config.float_type == "float16" and config.tune.enabled:
         yield ("float_type",), "is applied after any search. Tune first, then use the tuned config."
-    mixes = config.bits.weights == 4 and config.bits.activations == "float"
-    if not (config.mixed_widths or mixes):
+    if not (config.mixed_widths or config.bits.are_4_bit_weights):
         yield ("mixed_widths",), "has no effect without --weight-only --bits 4. Remove it."
     if config.fusion.runtime_operators:
         yield (

@@ -20,6 +20,11 @@ class Bits(Section):
     activations: Literal[4, 8, 16, "float"] = 8
     """`float` quantizes weights only."""
 
+    @property
+    def are_4_bit_weights(self) -> bool:
+        """With float activations."""
+        return self.weights == 4 and self.activations == "float"
+
     @model_validator(mode="before")
     @classmethod
     def _from_number(cls, given: Any) -> Any:

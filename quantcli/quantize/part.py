@@ -36,7 +36,7 @@ class Part:
         if unfolded:
             config = config.model_copy(update={"exclude": (*config.exclude, *map(exact, unfolded))})
         self.job, self.samples = replace(job, config=config), samples
-        self.floats = FloatModel(self.job, checked)
+        self.floats = FloatModel(self.job, checked, is_fitted=bool(samples.fitting))
         self.task = self.floats.task(self.job) if has_data else None
         self.cache = _cache(job, samples)
         self.observing = Observing(samples.fitting, job.runtime, config.seed, self.cache)

@@ -49,8 +49,8 @@ _SCHEMES = ANY_WIDTHS | {
 # MatMulNBits is slower than float on many rows, and much faster on one.
 _PACKED_COST = replace(FLOAT_COST, product=3.7)
 _DENSE_SCHEMES = {
-    W4: Kernel("packed", replace(_PACKED_COST, weight=3.5), scale_bytes=2),
-    W8: Kernel("packed", replace(_PACKED_COST, weight=5)),
+    W4: Kernel("packed", replace(_PACKED_COST, weight=5.5), scale_bytes=2),
+    W8: Kernel("packed", replace(_PACKED_COST, weight=7)),
 }
 
 

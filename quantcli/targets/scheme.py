@@ -73,8 +73,8 @@ class NodeCost:
 
 # `python -m benchmarks.costs` measures these and `NodeCost`. They lie between the figures of x86
 # processors with VNNI and without it. Dearer float kernels give faster and less exact models.
-INTEGER_COST = LayerCost(product=1, depthwise_product=10, output=30, weight=4)
-FLOAT_COST = LayerCost(product=3, depthwise_product=10, output=30, weight=12)
+INTEGER_COST = LayerCost(product=1, depthwise_product=10, output=30, weight=7)
+FLOAT_COST = LayerCost(product=3, depthwise_product=10, output=30, weight=20)
 
 
 @dataclass(frozen=True)

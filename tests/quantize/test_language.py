@@ -11,6 +11,7 @@ from quantcli.numerics.blocks import block_qparams
 from quantcli.quantize.methods import sequential
 from quantcli.system.errors import ConfigError
 from tests.decoders import gated_language_model
+from tests.nets import Net
 from tests.quantize.runs import calibrated
 
 FOUR = {"bits": {"weights": 4, "activations": "float"}}
@@ -74,6 +75,38 @@ def test_a_large_model_at_four_bits_refits_only_the_last_layer_of_a_block(
     refitted = ["sequential" in layer.methods for layer in with_it.report.calibration.layers]
     assert refitted == [False, False, True] * 3
     assert with_it.report.task.kl < without.report.task.kl
+
+
+def packed_attention(has_bias):
+    """Four heads of queries and one of keys and values, of which only the values are fragile."""
+    net, size = Net("packed"), 32
+    net.model.opset_import.add(domain="com.microsoft", version=1)
+    weight = net.rng.normal(0, 0.1, (128, 6 * size)) * np.repeat([0.1, 1], [5 * size, size])
+    x = net.op("MatMul", net.input("x", [1, 16, 128]), net.const(weight), out="qkv")
+    x = net.op("Add", x, net.random(6 * size, scale=0.1)) if has_bias else x
+    lengths = [net.graph.initializer.add() for _ in range(2)]
+    for tensor, name, value in zip(lengths, ("last", "total"), ([15], 16), strict=True):
+        tensor.CopyFrom(onnx.numpy_helper.from_array(np.array(value, np.int32), name))
+    inputs, heads = [x, "", "", "", "", "last", "total"], {"num_heads": 4, "kv_num_heads": 1}
+    net.graph.node.append(
+        onnx.helper.make_node(
+            "GroupQueryAttention", inputs, ["y", "k", "v"], domain="com.microsoft", **heads
+        )
+    )
+    net.graph.output.append(onnx.helper.make_tensor_value_info("y", 1, [1, 16, 128]))
+    return net
+
+
+@pytest.mark.parametrize("has_bias", [False, True])
+def test_a_packed_query_key_and_value_each_get_their_own_width(tmp_path, has_bias):
+    settings = {"gates": {"max_size_ratio": 0.215}, "keep_failed": True, **TUNE, **FOUR}
+    run = calibrated(packed_attention(has_bias), tmp_path, **settings)
+    found = {x.name: x.scheme for x in run.report.calibration.regions}
+    assert list(found) == ["/qkv_query", "/qkv_key", "/qkv_value"]
+    assert found["/qkv_query"] == "w4" and found["/qkv_value"].startswith("w8")
+    assert run.report.fusion.check.status == "equal" and run.sqnr_db > 30
+    whole = calibrated(run.source, tmp_path, "whole", overrides=[{"match": "/qkv", **FOUR}], **FOUR)
+    assert [x.name for x in whole.report.calibration.layers] == ["/qkv"]
 
 
 def test_a_layers_own_width_stands(source, tmp_path):

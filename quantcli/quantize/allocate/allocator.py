@@ -22,6 +22,7 @@ from quantcli.quantize.allocate.budget import Budget
 from quantcli.quantize.allocate.problem import Outcome, Problem
 from quantcli.quantize.allocate.regions import Region
 from quantcli.quantize.allocate.search import Trial, try_out
+from quantcli.quantize.allocate.trials import failed_costs
 from quantcli.quantize.record import RankRecord, TuneRecord
 from quantcli.system.errors import DataError
 
@@ -38,8 +39,7 @@ def allocate(problem: Problem) -> Allocation:
     if budgets.fills_size(config):
         return _meet_gates(problem, problem.unchanged)
     if budgets.mixes_widths(config):
-        budget = budgets.for_widths(_size_for_widths(problem))
-        return _improve(problem, budget, try_out(problem.trials, {}, budget))
+        return _mix_widths(problem)
     if budgets.has_float_layers(config) and problem.links and problem.target.float_share:
         return _move_to_float(problem)
     return problem.unchanged
@@ -69,17 +69,19 @@ def _improve(problem: Problem, budget: Budget, start: Trial) -> Allocation:
     return allocation
 
 
-def _size_for_widths(problem: Problem) -> float:
-    """The size with 4 bits throughout, and most of what the target saves on their scales."""
+def _mix_widths(problem: Problem) -> Allocation:
+    """Within the size at 4 bits throughout, and most of what the target saves on their scales."""
     layers = {x.layer.weight: x for region in problem.regions for x in region.layers}
     saved = 0
     for planned in layers.values():
         if block := planned.weights.block_size:
             kernel = problem.target.kernel(planned.layer, planned.scheme)
             saved += planned.layer.weights // block * (4 - kernel.scale_bytes)
-    size = problem.trials.stored_bytes(problem.trials.build({})) + _SPENT_OF_SCALES * saved
-    ratio = size / problem.job.model.stored_bytes
-    return min(ratio, problem.job.config.gates.max_size_ratio or ratio)
+    start = try_out(problem.trials, {}, budgets.for_widths(1))
+    assert start.costs.size_ratio is not None
+    ratio = start.costs.size_ratio + _SPENT_OF_SCALES * saved / problem.job.model.stored_bytes
+    budget = budgets.for_widths(min(ratio, problem.job.config.gates.max_size_ratio or ratio))
+    return _improve(problem, budget, replace(start, failed=failed_costs(budget.gates, start.costs)))
 
 
 def _meet_gates(problem: Problem, given: Allocation) -> Allocation:

@@ -54,8 +54,8 @@ def is_narrower(region: Region, scheme: Scheme) -> bool:
 
 
 def mixes_widths(config: Config) -> bool:
-    alone = config.bits.weights == 4 and config.bits.activations == "float"
-    return alone and config.mixed_widths and (config.effort == "balanced" or config.tune.enabled)
+    searches = config.effort == "balanced" or config.tune.enabled
+    return config.bits.are_4_bit_weights and config.mixed_widths and searches
 
 
 def names_width(config: Config) -> bool:

@@ -84,34 +84,61 @@ class Harms:
             return
         tables = [x for x in missing if isinstance(x.subject, Region) and x.subject.table]
         others = [rounding for rounding in missing if rounding not in tables]
-        batches, probes = self._share_out(len(missing))
+        batches, count, probes = self._share_out(len(missing))
+        first, further = slice(count), slice(count, None)
         with step("Measuring what each rounding costs", min(len(missing), probes)) as advance:
             prober = _Prober(self._job, self._parts, self._validation, batches, others)
             for kind in _by_kind(others):
-                count = max(round(probes * len(kind) / len(others)), 2)
-                self.known |= self._in_stretches(prober, kind, count, advance)
+                share = max(round(probes * len(kind) / len(others)), 2)
+                found = self._in_stretches(prober, kind, first, share, advance)
+                if batches[further]:
+                    found |= self._worse_half_again(prober, found, further, count / len(batches))
+                self.known |= found
             want = prober.want
             del prober
             for rounding in tables:
-                self.known[rounding] = self._of_table(rounding, batches, want)
+                self.known[rounding] = self._of_table(rounding, batches[first], want[first])
                 advance(1)
 
-    def _share_out(self, roundings: int) -> tuple[list[Batch], int]:
-        """The batches for each probe, and the number of probes."""
-        task, batches, size = self._validation.task, list[Batch](), 0.0
+    def _share_out(self, roundings: int) -> tuple[list[Batch], int, int]:
+        """The batches, how many of them every probe runs, and the number of probes.
+
+        Those first batches take half of the samples, and the rest are for half of the roundings.
+        """
+        task, batches, sizes = self._validation.task, list[Batch](), list[float]()
         for batch in self._validation.batches:
             short = task.shortened(batch)
-            more = size + batch.size * _values(short) / _values(batch)
-            is_full = roundings * more > self._samples or roundings * len(batches) >= _MOST_RUNS
-            if batches and is_full:
+            size = batch.size * _values(short) / _values(batch)
+            is_full = roundings * (sum(sizes) + size) > 1.5 * self._samples
+            if batches and (is_full or roundings * len(batches) >= _MOST_RUNS):
                 break
-            batches, size = [*batches, short], more
-        return batches, min(max(int(self._samples / size), _FEWEST_PROBES), _MOST_PROBES)
+            batches.append(short)
+            sizes.append(size)
+        count = max(len(batches) // 3, 1)
+        probes = min(max(int(self._samples / sum(sizes[:count])), _FEWEST_PROBES), _MOST_PROBES)
+        return (batches if probes >= roundings else batches[:count]), count, probes
+
+    def _worse_half_again(
+        self, prober: "_Prober", first: Mapping[Rounding, float], batches: slice, share: float
+    ) -> dict[Rounding, float]:
+        """The choices fall among these, so they get more batches. `first` had `share` of all."""
+        ranked = sorted(first, key=lambda x: -first[x] / _weights(x))
+        worse = ranked[: -(-len(ranked) // 2)]
+
+        def harm(rounding: Rounding) -> float:
+            is_late = time.monotonic() > self._deadline
+            return first[rounding] if is_late else prober.harm([rounding], batches)
+
+        again = dict(zip(worse, mapped(harm, worse, prober.workers), strict=True))
+        # Other samples are easier or harder as a whole, which must not part the two halves.
+        scale = sum(first[x] for x in worse) / (sum(again.values()) or 1)
+        return {x: share * first[x] + (1 - share) * scale * again[x] for x in worse}
 
     def _in_stretches(
         self,
         prober: "_Prober",
         roundings: Sequence[Rounding],
+        batches: slice,
         probes: int,
         advance: Callable[[int], None],
     ) -> dict[Rounding, float]:
@@ -125,7 +152,7 @@ class Harms:
         def harm(stretch: tuple[Rounding, ...]) -> float:
             if time.monotonic() > self._deadline:
                 return sum(own[rounding] for rounding in stretch)
-            return prober.harm(stretch)
+            return prober.harm(stretch, batches)
 
         harms: dict[tuple[Rounding, ...], float] = {}
         pending = _divided(roundings, len(roundings) if len(roundings) <= probes else probes // 2)
@@ -200,7 +227,7 @@ class _Prober:
         signal, noise, _ = solved.histogram.errors(solved.qparams)
         return noise / signal if signal and noise else np.finfo(float).eps.item()
 
-    def harm(self, roundings: Iterable[Rounding]) -> float:
+    def harm(self, roundings: Iterable[Rounding], batches: slice) -> float:
         feeds: dict[str, dict[str, Array]] = {name: {} for name in self._parts}
         for rounding in roundings:
             subject, probe = rounding.subject, self._probes[rounding.subject.part]
@@ -212,7 +239,7 @@ class _Prober:
                 feeds[subject.part] |= probe.rounding_weight(planned.layer.label, solution)
         sessions = {k: x.also_fed(feeds[k]) for k, x in self._runner.sessions.items()}
         runner = Runner(self._runner.driver, sessions)
-        return _harm(self._validation, runner, self._batches, self.want)
+        return _harm(self._validation, runner, self._batches[batches], self.want[batches])
 
 
 def _harm(
@@ -240,6 +267,10 @@ def _by_kind(roundings: Sequence[Rounding]) -> list[list[Rounding]]:
 def _divided(roundings: Sequence[Rounding], count: int) -> list[tuple[Rounding, ...]]:
     parts = np.array_split(np.arange(len(roundings)), count)
     return [tuple(roundings[index] for index in part) for part in parts]
+
+
+def _weights(rounding: Rounding) -> int:
+    return rounding.subject.layer_weights if isinstance(rounding.subject, Region) else 1
 
 
 def _values(batch: Batch) -> int:

@@ -7,6 +7,8 @@ and a float kernel. Size, time and harm are then each a row of numbers times the
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -14,6 +16,9 @@ from quantcli.numerics.arrays import Array
 from quantcli.quantize.allocate.options import Cost
 from quantcli.quantize.allocate.regions import Assignment, Link, Region
 from quantcli.targets.scheme import Scheme
+
+if TYPE_CHECKING:
+    from scipy.sparse import csr_array
 
 # An answer may be this much dearer than the best. The costs themselves are far less exact.
 _GAP = 0.002
@@ -74,10 +79,10 @@ class Knapsack:
             written = self._at(link.writer, bits) if link.writer else []
             reads = [self._at(reader, bits) for reader in link.readers]
             self._bounds += [(quantized, each, []) for each in (written, *reads)]
-            self._bounds += [(quantize, read, written) for read in reads]
+            self._bounds += [(quantize, read, written) for read in reads if read != written]
             if link.quantizer.nodes_to_scale or not reads:  # some float operator reads it too
                 reads = [[]]
-            self._bounds += [(dequantize, written, read) for read in reads]
+            self._bounds += [(dequantize, written, read) for read in reads if read != written]
 
     def _at(self, region: Region, bits: int) -> list[int]:
         """The region's columns in which its activations have so many bits."""
@@ -100,35 +105,57 @@ class Knapsack:
         values = np.zeros(len(self.columns))
         for region, index in self._index.items():
             values[index[assignment.get(region, region.scheme)]] = 1
-        for column, added, taken in self._bounds:
-            values[column] = max(values[column], values[added].sum() - values[taken].sum())
+        return self._followed(values)
+
+    def without_change(self, vector: Array, region: Region) -> Array:
+        """`vector`, but with the config's scheme for this region."""
+        values = vector.copy()
+        values[self._choices :] = 0
+        for scheme, column in self._index[region].items():
+            values[column] = scheme == region.scheme
+        return self._followed(values)
+
+    def _followed(self, values: Array) -> Array:
+        """Fill in the columns that follow from the chosen ones."""
+        columns, least = self._following
+        np.maximum.at(values, columns, least @ values)
         return values
+
+    @cached_property
+    def _following(self) -> tuple[Array, "csr_array"]:
+        """For each bound: its column, and a row that gives that column's least value."""
+        rows = [
+            {**dict.fromkeys(add, 1.0), **dict.fromkeys(take, -1.0)}
+            for _, add, take in self._bounds
+        ]
+        return np.array([column for column, _, _ in self._bounds], int), self._matrix(rows)
+
+    def _matrix(self, rows: Sequence[Mapping[int, float]]) -> "csr_array":
+        from scipy import sparse  # which most runs never need, and is slow to import
+
+        starts = np.cumsum([0, *map(len, rows)])
+        columns = np.array([column for row in rows for column in row], int)
+        factors = np.array([factor for row in rows for factor in row.values()], float)
+        return sparse.csr_array((factors, columns, starts), shape=(len(rows), len(self.columns)))
 
     def cheapest(self, prices: Array, limits: Iterable[Limit]) -> Assignment | None:
         """None, if no assignment keeps to the limits."""
-        from scipy import optimize, sparse  # which most runs never need, and is slow to import
+        from scipy import optimize
 
-        rows: list[tuple[Sequence[int], Sequence[float], float, float]] = []
-        for index in self._index.values():
-            rows.append((list(index.values()), [1] * len(index), 1, 1))
-        for column, added, taken in self._bounds:
-            signs = [1, *[-1] * len(added), *[1] * len(taken)]
-            rows.append(([column, *added, *taken], signs, 0, np.inf))
+        one_each = self._matrix([dict.fromkeys(x.values(), 1.0) for x in self._index.values()])
+        columns, least = self._following
+        following = self._matrix([{column: 1.0} for column in columns.tolist()]) - least
+        constraints = [optimize.LinearConstraint(one_each, 1, 1)]
+        if self._bounds:
+            constraints.append(optimize.LinearConstraint(following, lb=0))
         for limit in limits:
             scale = np.abs(limit.row).max() or 1
-            used = np.flatnonzero(limit.row)
-            rows.append(
-                (used.tolist(), (limit.row[used] / scale).tolist(), -np.inf, limit.most / scale)
-            )
-        columns, factors, lows, highs = zip(*rows, strict=True)
-        places = np.repeat(np.arange(len(rows)), list(map(len, columns)))
-        entries = np.concatenate(factors), (places, np.concatenate(columns).astype(int))
-        matrix = sparse.csr_array(entries, shape=(len(rows), len(self.columns)))
+            constraints.append(optimize.LinearConstraint(limit.row / scale, ub=limit.most / scale))
         found = optimize.milp(
             prices,
             integrality=np.arange(len(self.columns)) < self._choices,
             bounds=optimize.Bounds(0, 1),
-            constraints=optimize.LinearConstraint(matrix, lows, highs),
+            constraints=constraints,
             # The solver prints to the terminal where it has to repair a presolved answer.
             options={"presolve": False, "mip_rel_gap": _GAP, "node_limit": _MOST_BRANCHES},
         )

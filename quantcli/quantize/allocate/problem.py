@@ -93,8 +93,11 @@ class Problem:
         with step("Choosing each layer's scheme"):
             trial = search.run()
 
-        chosen = trial.assignment
-        reasons = {x: _reason(x, chosen, budget, knapsack, estimates.time) for x in chosen}
+        chosen, vector = trial.assignment, knapsack.vector(trial.assignment)
+        reasons = {}
+        for region, scheme in chosen.items():
+            saved = estimates.time @ (knapsack.without_change(vector, region) - vector)
+            reasons[region] = _reason(region, scheme, budget, is_faster=saved > 0)
         allocation = Allocation(self.parts, self.regions, chosen, reasons, self._alone_db(harms))
         return Outcome(allocation, trial, search.conflict(trial) if trial.failed else ())
 
@@ -176,16 +179,12 @@ def _harm_row(knapsack: Knapsack, measured: Collection[Region], harms: Harms) ->
     return row
 
 
-def _reason(
-    region: Region, assignment: Assignment, budget: Budget, knapsack: Knapsack, time_row: Array
-) -> str:
-    scheme = assignment[region]
+def _reason(region: Region, scheme: Scheme, budget: Budget, is_faster: bool) -> str:
     if is_narrower(region, scheme):
         return "it saves room at the least harm"
     if scheme.weight_bits > region.scheme.weight_bits:
         return f"its weights do too much harm in {region.scheme.weight_bits} bits"
-    without = {other: x for other, x in assignment.items() if other is not region}
-    if time_row @ (knapsack.vector(assignment) - knapsack.vector(without)) < 0:
+    if is_faster:
         return "it is faster, with the conversions around it"
     if region.scheme.activation_bits is None:
         return "it takes less room"

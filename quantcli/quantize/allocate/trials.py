@@ -62,17 +62,15 @@ class Trials:
             )
         return graphs
 
-    def stored_bytes(self, graphs: Rewritten) -> int:
-        with staged_graphs(self._job, graphs, is_trial=True) as written:
-            return sum(each.stored_bytes for each in written.values())
-
     def costs(
         self, graphs: Rewritten, gates: Gates, latency: LatencyRecord | None = None
     ) -> Measurements:
         """What the gates limit of size, kernels and time. A `latency` that is given stands."""
         size_ratio = kernels = None
         if gates.max_size_ratio is not None:
-            size_ratio = self.stored_bytes(graphs) / self._job.model.stored_bytes
+            with staged_graphs(self._job, graphs, is_trial=True) as written:
+                size = sum(each.stored_bytes for each in written.values())
+            size_ratio = size / self._job.model.stored_bytes
         needs_timing = gates.max_latency_ratio is not None and latency is None
         if needs_timing or gates.min_integer_share is not None:
             with open_candidate(self._job, graphs) as candidate:

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 import onnx_ir as ir
 
-from quantcli.config.matching import exact
+from quantcli.config.matching import exact, sections_for
 from quantcli.evaluate.job import Job
 from quantcli.evaluate.measure import task_of
 from quantcli.evaluate.record import Verdict
@@ -17,6 +17,7 @@ from quantcli.graph.edit import opset
 from quantcli.graph.opset import raise_opset
 from quantcli.quantize.plan.plan import PER_CHANNEL_OPSET
 from quantcli.quantize.prepare import float16
+from quantcli.quantize.prepare.attention import unpack_attention
 from quantcli.quantize.prepare.batch_norm import lower_batch_norms
 from quantcli.quantize.prepare.folded import input_folds, keep_out_of_fusion, layer_names
 from quantcli.quantize.prepare.standard import to_standard
@@ -31,9 +32,13 @@ from quantcli.targets.scheme import W8_AT_LOAD
 
 
 class FloatModel:
-    """The job's model, prepared, fused and lowered, and checked on the first of `batches`."""
+    """The job's model, prepared, fused and lowered, and checked on the first of `batches`.
 
-    def __init__(self, job: Job, batches: Sequence[Batch]) -> None:
+    It `is_fitted` if there is data to calibrate it on.
+    """
+
+    def __init__(self, job: Job, batches: Sequence[Batch], is_fitted: bool) -> None:
+        self._is_fitted = is_fitted
         self._config, self.halves = job.config, float16.Originals()
         self.target = target_named(job.config.target)
         with step("Preparing the model"):
@@ -95,6 +100,9 @@ class FloatModel:
     def _exclusion(self, name: str) -> str | None:
         return exclusion(self._config, [name])
 
+    def _has_usual_settings(self, name: str) -> bool:
+        return not (self._exclusion(name) or any(sections_for(self._config, [name], ())))
+
     def _lower(self, model: ir.Model) -> ir.Model:
         self._last_heirs = heirs_in(model)
         keep_out_of_fusion(model, ())
@@ -102,6 +110,8 @@ class FloatModel:
         self.halves = self._uncovered | self._widened
         conv = NodeSettings.of(self._config, (), ["Conv"])
         lower_batch_norms(model, conv, self.target)
+        if self._is_fitted and self._config.bits.are_4_bit_weights:
+            unpack_attention(model, self._has_usual_settings)
         for lower in self.target.lowerings:
             lower(model)
         return model
