@@ -24,13 +24,15 @@ METHODS = {
     "rounding": "quantize.methods.gptq:Gptq",
     "sequential": "quantize.methods.sequential:Sequential",
 }
-# The first that recognises a model is taken.
+# The first that a model states is taken, or else the first that recognises it.
 TASKS = {
     "generation": "evaluate.tasks.generation:Generation",
     "detection": "evaluate.tasks.detection:Detection",
     "language-model": "evaluate.tasks.language:LanguageModel",
     "segmentation": "evaluate.tasks.segmentation:Segmentation",
     "ctc": "evaluate.tasks.ctc:Ctc",
+    "speech": "evaluate.tasks.speech:Speech",
+    "ranking": "evaluate.tasks.ranking:Ranking",
     "classification": "evaluate.tasks.classification:Classification",
     "embedding": "evaluate.tasks.embedding:Embedding",
     "none": "evaluate.tasks.task:Task",

@@ -5,6 +5,7 @@ net.output(net.norm(net.conv(net.image(), 4, 8), 8))
 assert_same(net.proto(), rewritten, net.batches())
 """
 
+import json
 import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -66,6 +67,8 @@ class Net:
         self.external_data = False
         self.sizes: dict[str, Sequence[int]] = {"batch": [8]}
         self.feeds: dict[str, Callable[[int], Array]] = {}
+        # What `save` writes to a config.json beside the model.
+        self.config: dict[str, Any] = {}
         self._count = 0
 
     def versions(self, opset: int, ir: int) -> None:
@@ -212,6 +215,8 @@ class Net:
             location="weights.bin",
             size_threshold=256,
         )
+        if self.config:
+            (folder / "config.json").write_text(json.dumps(self.config))
         splits = {"calib": (CALIB_BATCHES, 0), "eval": (EVAL_BATCHES, CALIB_BATCHES)}
         for split, (count, first) in splits.items():
             (folder / split).mkdir(exist_ok=True)

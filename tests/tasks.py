@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from tests.nets import Net, uniform
+from tests.nets import Net, describe, uniform
 
 
 def pictures(name, size=16):
@@ -34,12 +34,18 @@ def regressor():
     )
 
 
+def bounded(width):
+    """Coordinates or levels, which a Sigmoid keeps within 0 and 1."""
+    net, x = pooled("bounded", width)
+    return finished(net, net.op("Sigmoid", x))
+
+
 def scores(width, last=None, **attributes):
     net = Net("scores")
     y = net.op(
         "Mul", net.dense(net.input("x", ["batch", 32]), 32, width), net.const(4.0), out="logits"
     )
-    return finished(net, net.op(last, y, **attributes) if last else y)
+    return finished(net, net.op(last, y, out="probabilities", **attributes) if last else y)
 
 
 def candidates(net, x, classes, bias=-3.5):
@@ -100,10 +106,10 @@ def suppressed(indices_only=False):
     return finished(net, net.op("GatherND", boxes, places), net.op("GatherND", p, rows), classes)
 
 
-def mask(channels, last, **attributes):
+def mask(channels, last, gain=3.0, **attributes):
     net, x = pictures("mask")
     return finished(
-        net, net.op(last, net.op("Mul", net.conv(x, 8, channels), net.const(3.0)), **attributes)
+        net, net.op(last, net.op("Mul", net.conv(x, 8, channels), net.const(gain)), **attributes)
     )
 
 
@@ -143,17 +149,46 @@ def language_model():
     return finished(net, logits, cache)
 
 
+def reranker():
+    net = scores(1)
+    net.config = {"architectures": ["BertForSequenceClassification"]}
+    return net
+
+
+def voice(samples_a_frame=64):
+    """It predicts how many frames each token lasts, and gives a waveform of that length."""
+    net = Net("voice")
+    net.sizes["batch"] = [1]
+    x = net.op("Gather", net.random(100, 32), net.input("ids", [1, 24], uniform(0, 100), "i8"))
+    logarithms = net.op("Add", net.op("Mul", net.project(x, 32, 1), net.const(0.2)), net.const(1.5))
+    frames = net.op("Reshape", net.op("Ceil", net.op("Exp", logarithms)), net.const([-1]))
+    ends = net.op("CumSum", frames, net.const(0))
+    time = net.op("Range", net.const(0.0), net.op("ReduceSum", frames, keepdims=0), net.const(1.0))
+    passed = net.op("GreaterOrEqual", net.op("Unsqueeze", time, net.const([1])), ends)
+    tokens = net.op("ReduceSum", net.op("Cast", passed, to=7), net.const([1]), keepdims=0)
+    x = net.op("Relu", net.dense(net.op("Gather", x, tokens, axis=1), 32, 128))
+    wave = net.op("Tanh", net.dense(x, 128, samples_a_frame))
+    net.op("Reshape", wave, net.const([1, -1]), out="sound")
+    net.graph.output.append(describe("sound", [1, "samples"]))
+    return net
+
+
 EXAMPLES = {
-    "none": [denoiser, regressor],
+    "none": [
+        *(denoiser, regressor),
+        *(lambda: finished(*pooled("landmarks", 10)), lambda: bounded(1), lambda: bounded(10)),
+        lambda: mask(1, "Sigmoid", 1.0),
+    ],
+    "speech": [voice],
+    "ranking": [reranker],
     "classification": [
         lambda: scores(10),
         lambda: scores(10, "Softmax"),
         lambda: scores(1, "Sigmoid"),
         lambda: scores(5, "Sigmoid"),
-        lambda: finished(*pooled("unnamed", 10)),
     ],
     "detection": [yolo, yolo_with_objectness, detr, top_k, suppressed],
-    "segmentation": [lambda: mask(1, "Sigmoid"), lambda: mask(4, "Softmax", axis=1)],
+    "segmentation": [lambda: mask(1, "Sigmoid", 60.0), lambda: mask(4, "Softmax", axis=1)],
     "embedding": [encoder],
     "ctc": [reader, lambda: reader(frames_first=True)],
     "language-model": [language_model],

@@ -15,7 +15,7 @@ from quantcli.evaluate.baseline import (
     model_regressions,
 )
 from quantcli.evaluate.floor import judge_floor
-from quantcli.evaluate.gates import judge_costs, judge_drift, outputs_judged
+from quantcli.evaluate.gates import judge_costs, judge_drift
 from quantcli.evaluate.job import VERSIONS, Job
 from quantcli.evaluate.privacy import without_samples
 from quantcli.evaluate.record import SCHEMA_VERSION, KernelRecord, Measurements, Verdict
@@ -98,18 +98,18 @@ def _judged(job: Job, now: Baseline, own: Sequence[Verdict]) -> tuple[list[Verdi
         return [], None
     limits, baseline = job.config.gates, job.baseline
     on_drift, on_model = list(judge_drift(limits, now)), list(judge_costs(limits, now))
-    gated = outputs_judged(on_drift, now)
+    replacing = list(on_drift)
     if baseline:
         regressions = drift_regressions(baseline, now, limits)
         on_drift += regressions
         on_model += model_regressions(baseline, now, limits)
         if baseline.was_accepted:  # or else two ruined models would vouch for each other
-            gated |= outputs_judged(regressions, now)
+            replacing += regressions
     on_drift, thin = on_evidence(on_drift, now)
     is_exact = job.command == "fuse"
     if is_exact and not on_drift:  # equal outputs take no statistics to show
         thin = None
-    return [*on_drift, *on_model, *judge_floor(now, gated, is_exact), *own], thin
+    return [*on_drift, *on_model, *judge_floor(now, replacing, is_exact), *own], thin
 
 
 def _with_verdict(tune: TuneRecord, gates: Sequence[Verdict]) -> TuneRecord:

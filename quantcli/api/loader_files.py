@@ -10,23 +10,25 @@ from pathlib import Path
 from typing import Any
 
 from quantcli.data import companions
-from quantcli.data.companions import CONFIG, GENAI_CONFIG, MAX_BYTES, read_json, read_settings
+from quantcli.data.companions import (
+    CONFIG,
+    GENAI_CONFIG,
+    MAX_BYTES,
+    MODULES,
+    read_json,
+    read_settings,
+)
 from quantcli.system.errors import ModelError
 from quantcli.system.files import read_text, write_atomic
 
-_MODULES = "modules.json"
 NAMES = (
     *companions.NAMES,
     # transformers, optimum, transformers.js and onnxruntime-genai
-    *("processor_config.json", "video_preprocessor_config.json", "audio_processor_config.json"),
-    *("special_tokens_map.json", "added_tokens.json", "normalizer.json"),
-    *("chat_template.jinja", "chat_template.json"),
-    *("vocab.txt", "vocab.json", "merges.txt", "target_vocab.json", "entity_vocab.json"),
-    *("vocab-src.json", "vocab-tgt.json", "bpe.codes", "dict.txt"),
-    *("tokenizer.model", "spiece.model", "spm.model", "spm_char.model", "source.spm", "target.spm"),
-    *("sentencepiece.model", "sentencepiece.bpe.model", "tekken.json"),
+    *("video_preprocessor_config.json", "audio_processor_config.json", "chat_template.json"),
+    *("target_vocab.json", "entity_vocab.json", "vocab-src.json", "vocab-tgt.json"),
+    *("bpe.codes", "dict.txt", "spm.model", "spm_char.model", "sentencepiece.model", "tekken.json"),
     # sentence-transformers
-    *(_MODULES, "sentence_bert_config.json", "config_sentence_transformers.json"),
+    *("sentence_bert_config.json", "config_sentence_transformers.json"),
     # sherpa-onnx and PaddleOCR
     *("tokens.txt", "lexicon.txt", "inference.yml"),
 )
@@ -57,9 +59,9 @@ def _inside(folder: Path, name: Any, stated_in: str) -> Path:
 
 def module_folders(folder: Path) -> dict[Path, str]:
     """The places that sentence-transformers' list of modules names, with each module's type."""
-    listed = read_json(folder / _MODULES) if (folder / _MODULES).is_file() else []
+    listed = read_json(folder / MODULES) if (folder / MODULES).is_file() else []
     modules = (x for x in listed if isinstance(x, dict)) if isinstance(listed, list) else ()
-    return {_inside(folder, x.get("path", ""), _MODULES): str(x.get("type")) for x in modules}
+    return {_inside(folder, x.get("path", ""), MODULES): str(x.get("type")) for x in modules}
 
 
 def _modules(folder: Path) -> Iterator[Path]:

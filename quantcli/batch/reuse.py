@@ -19,7 +19,7 @@ from quantcli.system.errors import InputError
 from quantcli.system.files import code_hash, file_hash
 from quantcli.system.user_code import parse_reference
 
-_LIBRARIES = ("onnx", "numpy", "scipy", "pillow", "tokenizers", "soundfile")
+_LIBRARIES = ("onnx", "numpy", "scipy", "pillow", "transformers", "tokenizers", "soundfile")
 
 
 def plan_hash(jobs: Sequence[Job]) -> str:

@@ -76,8 +76,10 @@ def _move_tuned_config(source: Path, destination: Path, final_folder: Path) -> N
 def _copy_companions(model: Path, result: Path) -> None:
     """The next step prepares its data by the files that lie beside the job's model."""
     if not model.is_dir():
-        for path in filter(None, (beside(model, name) for name in NAMES)):
-            shutil.copyfile(path, result.with_name(path.name))
+        for name in NAMES:
+            if path := beside(model, name):
+                (copy := result.parent / name).parent.mkdir(exist_ok=True)
+                shutil.copyfile(path, copy)
 
 
 def _move_result(result: Path, staged: Path) -> None:

@@ -56,5 +56,6 @@ class Classes:
         figure = f" {label!r}" if re.fullmatch(r"[-+\d.,%]{0,20}", label) else ""
         raise DataError(
             f"{path}:{line}: the label{figure} is not a class number{also} "
-            "Give the index of the model's output for that class, in plain digits."
+            "Give the index of the model's output for that class, in plain digits. If these are "
+            "scores and not classes, remove or rename them: no labels are needed."
         )

@@ -14,16 +14,19 @@ if TYPE_CHECKING:  # `batch` checks a job's files without loading onnx
     from quantcli.graph.load import Source
 
 TOKENIZER, TOKENIZER_CONFIG = "tokenizer.json", "tokenizer_config.json"
-PREPROCESSOR, CONFIG = "preprocessor_config.json", "config.json"
+PREPROCESSOR, PROCESSOR, CONFIG = "preprocessor_config.json", "processor_config.json", "config.json"
 GENAI_CONFIG, GENERATION_CONFIG = "genai_config.json", "generation_config.json"
+MODULES, POOLING = "modules.json", "1_Pooling/config.json"
 CLASS_LISTS = ("labels.txt", "classes.txt")
+TOKENIZER_FILES = (
+    *(TOKENIZER, TOKENIZER_CONFIG, "special_tokens_map.json", "added_tokens.json"),
+    *("chat_template.jinja", "normalizer.json", "vocab.txt", "vocab.json", "merges.txt"),
+    *("tokenizer.model", "spiece.model", "sentencepiece.bpe.model", "source.spm", "target.spm"),
+)
+# All that quantcli reads from beside a model.
 NAMES = (
-    TOKENIZER,
-    TOKENIZER_CONFIG,
-    PREPROCESSOR,
-    CONFIG,
-    GENAI_CONFIG,
-    GENERATION_CONFIG,
+    *TOKENIZER_FILES,
+    *(PREPROCESSOR, PROCESSOR, CONFIG, GENAI_CONFIG, GENERATION_CONFIG, MODULES, POOLING),
     *CLASS_LISTS,
 )
 MAX_BYTES = 16 << 20

@@ -6,9 +6,9 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from quantcli.config.data import Data
-from quantcli.data.companions import NAMES, TOKENIZER_CONFIG, Companions, beside
+from quantcli.data.companions import NAMES, Companions, beside
 from quantcli.data.listing import files_under
-from quantcli.data.tokenizer import tokenizer_path
+from quantcli.data.tokenizer import tokenizer_files, tokenizer_path
 from quantcli.runtime.samples import Batch
 from quantcli.system.errors import DataError
 from quantcli.system.files import file_hash
@@ -28,8 +28,9 @@ def fingerprint_source(
     files = files_under(root) if root.is_dir() else [root]
     named = [(file.relative_to(root).as_posix(), file) for file in files]
     tokenizer = tokenizer_path(root, settings, Companions())
-    others = [("labels", settings.labels), ("tokenizer", tokenizer)]
-    others += [("tokenizer's config", tokenizer.with_name(TOKENIZER_CONFIG))]
+    others = [("labels", settings.labels)]
+    if tokenizer.is_file():
+        others += [(f"tokenizer/{name}", x) for name, x in tokenizer_files(tokenizer).items()]
     others += [(name, beside(model, name)) for name in NAMES if model]
     for name, path in others:
         if path is not None and path.is_file():

@@ -9,10 +9,11 @@ from quantcli.data.audio import read_sounds
 from quantcli.data.companions import NAMES
 from quantcli.data.images import read_images
 from quantcli.data.labels import LABELS_FILE
+from quantcli.data.lines import JSON_LINES
 from quantcli.data.listing import files_under
 from quantcli.data.piece import Piece, Reading
 from quantcli.data.tensors import read_test_sets
-from quantcli.data.text import JSON_LINES, read_texts
+from quantcli.data.text import read_texts
 from quantcli.system.errors import DataError, did_you_mean
 
 

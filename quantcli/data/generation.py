@@ -49,7 +49,7 @@ class Generation:
         """It is needed only to show tokens as text."""
         if path := self._settings.text.tokenizer or self._companions.find(TOKENIZER):
             with suppress(DataError):
-                return Tokenizer(path, Data(), None, truncates=False)
+                return Tokenizer(path, Data(), None)
         return None
 
     def text(self, ids: Sequence[int]) -> str:

@@ -2,12 +2,15 @@
 
 Such samples prove little more than one of them does, so they count as a group and stay on one side
 of every split. Each sample is reduced to a short sketch, in which distances are about those
-of the inputs.
+of the inputs. Only an exact copy is ever left out of the data.
 """
 
+import hashlib
 import zlib
-from collections.abc import Iterable, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
 from functools import lru_cache
+from itertools import cycle
 
 import numpy as np
 
@@ -16,6 +19,8 @@ from quantcli.numerics.arrays import Array
 from quantcli.runtime.samples import Batch
 
 _WIDTH = 128
+# So many of each sample's values are kept as they are.
+_PROBES = 256
 # Beyond this many samples only exact copies are found, since all pairs are compared.
 _MOST_COMPARED = 8192
 # With fewer values, different samples come close by chance.
@@ -40,7 +45,10 @@ class Sketches:
         self._stretches: list[float] = []
         self._copies: Array | None = None
         self._kinds: list[int] = []
+        # Near copies share this hash of their ids, since ids are either equal or unlike.
+        self._ids: list[int] = []
         self._sketches: list[Array] = []
+        self._probes: list[Array] = []
         self._memories: list[Array] = []
         # How many of the sketched samples each batch has: 1 if its samples cannot be told apart.
         self.counts: list[int] = []
@@ -55,39 +63,51 @@ class Sketches:
         self.counts.append(count)
         self._copies = None
         self._stretches += stretches_in(batch, count).tolist()
-        shapes = zlib.crc32(repr([(name, x.shape[1]) for name, x in rows.items()]).encode())
-        numbers = {name: _numbers(x) for name, x in rows.items()}
-        for index in range(count):
-            self._hashes.append(hash((shapes, *(zlib.crc32(x[index]) for x in numbers.values()))))
+        shared = {name: x.reshape(1, -1) for name, x in feeds if name not in rows and x.size}
+        self._hashes += _hashes(rows | shared, count)
         floats = [
             x for name, x in rows.items() if x.dtype.kind in "fu" and name not in self._states
         ]
         if floats and sum(x.shape[1] for x in floats) >= _FEWEST_VALUES:
             self.blank += int(np.all([x.min(1) == x.max(1) for x in floats], 0).sum())
-        if len(self._kinds) < _MOST_COMPARED:
-            enough = sum(x.shape[1] for x in rows.values()) >= _FEWEST_VALUES
-            self._kinds += [shapes if enough else -1] * count
-            self._sketches.append(_sketch(list(numbers.values()), count))
-            self._memories.append(
-                _sketch([x for k, x in numbers.items() if k in self._states], count)
-            )
+        if room := min(_MOST_COMPARED - len(self._kinds), count):
+            self._add_sketches({name: x[:room] for name, x in rows.items()}, room)
+
+    def _add_sketches(self, rows: dict[str, Array], count: int) -> None:
+        shapes = zlib.crc32(repr([(name, x.shape[1]) for name, x in rows.items()]).encode())
+        enough = sum(x.shape[1] for x in rows.values()) >= _FEWEST_VALUES
+        self._kinds += [shapes if enough else -1] * count
+        self._ids += _hashes({k: x for k, x in rows.items() if x.dtype.kind in "iO"}, count)
+        numbers = {name: _numbers(x) for name, x in rows.items()}
+        values = _joined(list(numbers.values()), count)
+        self._sketches.append(_sketch(values))
+        self._probes.append(_probes(values))
+        states = [x for name, x in numbers.items() if name in self._states]
+        self._memories.append(_sketch(_joined(states, count)))
 
     def __len__(self) -> int:
         return len(self._hashes)
 
+    def exact_copies(self) -> Array:
+        """For each sample, the first that is equal to it, which may be itself."""
+        _, first, which = np.unique(self._hashes, return_index=True, return_inverse=True)
+        return np.asarray(first[which])
+
     def copies(self) -> Array:
-        """For each sample, the first that it is a copy of, or itself."""
+        """The same, with near copies too."""
         if self._copies is None:
             self._copies = self._find_copies()
         return self._copies
 
     def _find_copies(self) -> Array:
-        _, first, which = np.unique(self._hashes, return_index=True, return_inverse=True)
-        leader, kinds = first[which], np.array(self._kinds)
-        sketches = np.concatenate(self._sketches)
-        for kind in set(self._kinds) - {-1}:
-            own = np.flatnonzero((kinds == kind) & (leader[: len(kinds)] == np.arange(len(kinds))))
-            leader[own] = own[_near_copies(sketches[own])]
+        leader = self.exact_copies()
+        sketches, probes = np.concatenate(self._sketches), np.concatenate(self._probes)
+        alike = defaultdict[tuple[int, int], list[int]](list)
+        for index, (kind, ids) in enumerate(zip(self._kinds, self._ids, strict=True)):
+            if kind != -1 and leader[index] == index:
+                alike[kind, ids].append(index)
+        for own in (np.array(each) for each in alike.values() if len(each) > 1):
+            leader[own] = own[0] if _is_steady(probes[own]) else own[_near_copies(sketches[own])]
         return np.asarray(leader[leader])
 
     def groups(self) -> Array:
@@ -129,8 +149,24 @@ class Sketches:
         both, first = Sketches(), len(other._kinds)
         both._hashes = other._hashes[:first] + self._hashes[: len(self._kinds)]
         both._kinds, both._sketches = other._kinds + self._kinds, other._sketches + self._sketches
+        both._ids, both._probes = other._ids + self._ids, other._probes + self._probes
         near = float((both.copies()[first:] < first).mean())
         return max(near, float(np.isin(self._hashes, other._hashes).mean()))
+
+
+def _hashes(rows: Mapping[str, Array], count: int) -> list[int]:
+    """Of each sample. An input with one row is shared by all of them."""
+    digests = [hashlib.sha256() for _ in range(count)]
+    for name, x in sorted(rows.items()):
+        header = f"{name} {x.shape[1]} ".encode(errors="replace")
+        each = [hashlib.sha256(_content(row)).digest() for row in x]
+        for digest, own in zip(digests, cycle(each)):
+            digest.update(header + own)
+    return [int.from_bytes(digest.digest()[:8], signed=True) for digest in digests]
+
+
+def _content(row: Array) -> bytes:
+    return ascii(row.tolist()).encode() if row.dtype.hasobject else row.tobytes()
 
 
 def _numbers(x: Array) -> Array:
@@ -143,10 +179,19 @@ def _numbers(x: Array) -> Array:
         return np.array(x, np.float32, order="C", copy=None)
 
 
-def _sketch(parts: list[Array], count: int) -> Array:
+def _joined(parts: list[Array], count: int) -> Array:
+    return np.concatenate([np.zeros((count, 0), np.float32), *parts], 1).clip(-1e9, 1e9)
+
+
+def _probes(x: Array) -> Array:
+    """Values from all over each sample, and zeros where it has too few."""
+    taken = x[:, :: max(-(-x.shape[1] // _PROBES), 1) | 1]  # an odd step visits every column
+    return np.pad(taken, ((0, 0), (0, _PROBES - taken.shape[1])))
+
+
+def _sketch(x: Array) -> Array:
     """A count sketch (Charikar et al. 2002): values are added up in buckets, with random signs."""
-    x = np.concatenate([np.zeros((count, 0), np.float32), *parts], 1).clip(-1e9, 1e9)
-    padded = np.pad(x, ((0, 0), (0, -x.shape[1] % _WIDTH))).reshape(count, -1, _WIDTH)
+    padded = np.pad(x, ((0, 0), (0, -x.shape[1] % _WIDTH))).reshape(len(x), -1, _WIDTH)
     return np.asarray(np.einsum("nkw,kw->nw", padded, _signs(padded.shape[1])))
 
 
@@ -171,14 +216,18 @@ def _usual(x: Array) -> float:
     return float(np.median(distances)) or 1.0
 
 
+def _is_steady(probes: Array) -> bool:
+    """Whether all are one sample with a little noise. Padding, which never varies, has no say."""
+    varying = probes[:, probes.min(0) < probes.max(0)]
+    if varying.shape[1] < _FEWEST_VALUES:
+        return False
+    mean = varying.mean(0)
+    own_spread = np.median(np.abs(mean - np.median(mean)))
+    return bool(np.quantile(varying.std(0), 0.75) < _STEADY * own_spread)
+
+
 def _near_copies(sketches: Array) -> Array:
-    leader = np.arange(len(sketches))
-    if len(sketches) < 2:
-        return leader
-    mean, used = sketches.mean(0), sketches.any(0)
-    own_spread = np.median(np.abs(mean - np.median(mean[used]))[used]) if used.any() else 0
-    if not used.any() or np.quantile(sketches.std(0)[used], 0.75) < _STEADY * own_spread:
-        return leader * 0
+    leader, mean = np.arange(len(sketches)), sketches.mean(0)
     x = _standardised(sketches)
     # Quiet samples are close to each other without being alike.
     spread = np.square(x).sum(1)

@@ -1,7 +1,8 @@
-"""Decoding recordings, and the features that speech models take."""
+"""Decoding recordings."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,11 @@ from quantcli.system.errors import DataError
 # Over all channels of one file, before and after resampling: 23 minutes of mono at 48 kHz.
 MAX_VALUES = 1 << 26
 _MOST_HERTZ = 768_000
+# What libsndfile gives as the length of a file whose header has none, as from a pipe.
+_UNKNOWN_LENGTH = (1 << 63) - 1
+_BLOCK = 1 << 16
+# A float recording may pass full scale a little. One that is this far over has another scale.
+_LOUDEST = 8.0
 
 
 def _library() -> Any:
@@ -25,21 +31,14 @@ def _library() -> Any:
     return soundfile
 
 
-def _unreadable(path: Path, error: Exception) -> DataError:
-    reason = str(getattr(error, "error_string", error)).rstrip(".")
-    return DataError(f"{path} is not a readable WAV or FLAC file ({reason}). Remove it.")
-
-
 def length_of(path: Path, rate: int) -> int:
-    """How many samples `decode` gives, from the header alone."""
-    library = _library()
-    try:
-        with path.open("rb") as file:
-            info = library.info(file)
-    except (RuntimeError, OSError, TypeError) as error:
-        raise _unreadable(path, error) from error
-    length = math.ceil(info.frames * rate / info.samplerate)
-    if max(info.frames * info.channels, length) > MAX_VALUES or info.samplerate > _MOST_HERTZ:
+    """How many samples `decode` gives, from the header where that says."""
+    with _opened(path) as sound:
+        frames, channels, own_rate = sound.frames, sound.channels, sound.samplerate
+        if frames == _UNKNOWN_LENGTH:
+            frames = len(_samples(sound))
+    length = math.ceil(frames * rate / own_rate)
+    if max(frames * channels, length) > MAX_VALUES or own_rate > _MOST_HERTZ:
         raise DataError(
             f"{path} is over the limit of {MAX_VALUES:,} values, or of {_MOST_HERTZ:,} Hz. "
             "Cut it into shorter files, or resample it."
@@ -51,12 +50,13 @@ def length_of(path: Path, rate: int) -> int:
 
 def decode(path: Path, rate: int) -> Array:
     """The mean of the channels, from -1 to 1, at `rate`."""
-    library = _library()
-    try:
-        with path.open("rb") as file:
-            channels, own_rate = library.read(file, dtype="float32", always_2d=True)
-    except (RuntimeError, OSError, TypeError) as error:
-        raise _unreadable(path, error) from error
+    with _opened(path) as sound:
+        channels, own_rate = _samples(sound), sound.samplerate
+    if (peak := np.abs(channels).max(initial=0)) > _LOUDEST:
+        raise DataError(
+            f"{path} holds values up to {peak:g}, where sound runs from -1 to 1. Scale it to that, "
+            "or give .npz files if the model takes such values."
+        )
     if own_rate == rate:
         return np.asarray(channels.mean(1))
     from scipy.signal import resample_poly
@@ -64,33 +64,24 @@ def decode(path: Path, rate: int) -> Array:
     return np.asarray(resample_poly(channels.mean(1), rate, own_rate), np.float32)
 
 
-@dataclass(frozen=True)
-class LogMel:
-    """Whisper's features (Radford et al. 2022), as [bands, frames]."""
-
-    rate: int
-    bands: int
-    window: int
-    hop: int
-
-    def __call__(self, wave: Array) -> Array:
-        padded = np.pad(wave, self.window // 2, "reflect")
-        frames = np.lib.stride_tricks.sliding_window_view(padded, self.window)[:: self.hop][:-1]
-        power = np.abs(np.fft.rfft(frames * np.hanning(self.window + 1)[:-1])) ** 2
-        levels = np.log10(np.maximum(self._filters() @ power.T, 1e-10))
-        return np.asarray((np.maximum(levels, levels.max() - 8) + 4) / 4, np.float32)
-
-    def _filters(self) -> Array:
-        """Triangles of equal area on Slaney's scale, which is linear below 1 kHz, up to 8 kHz."""
-        step = math.log(6.4) / 27
-        mels = np.linspace(0, 15 + math.log(8) / step, self.bands + 2)[:, None]
-        edges = np.where(mels < 15, mels * 200 / 3, 1000 * np.exp((mels - 15) * step))
-        low, middle, high = edges[:-2], edges[1:-1], edges[2:]
-        hertz = np.fft.rfftfreq(self.window, 1 / self.rate)
-        sides = np.minimum((hertz - low) / (middle - low), (high - hertz) / (high - middle))
-        return np.asarray(np.maximum(sides, 0) * 2 / (high - low))
+@contextmanager
+def _opened(path: Path) -> Iterator[Any]:
+    library = _library()
+    try:
+        with path.open("rb") as file, library.SoundFile(file) as sound:
+            # soundfile seeks after each read, which fails at an end that the header does not state.
+            sound.seekable = lambda: False
+            yield sound
+    except (RuntimeError, OSError, TypeError) as error:
+        reason = str(getattr(error, "error_string", error)).rstrip(".")
+        raise DataError(
+            f"{path} is not a readable WAV or FLAC file ({reason}). Remove it."
+        ) from error
 
 
-def standardised(wave: Array) -> Array:
-    """As wav2vec 2.0 takes it."""
-    return np.asarray((wave - wave.mean()) / np.sqrt(wave.var() + 1e-7))
+def _samples(sound: Any) -> Array:
+    """As [samples, channels], to the file's end or to just over the limit."""
+    blocks = [sound.read(_BLOCK, "float32", always_2d=True)]
+    while len(blocks[-1]) == _BLOCK and len(blocks) * blocks[0].size <= MAX_VALUES:
+        blocks.append(sound.read(_BLOCK, "float32", always_2d=True))
+    return np.concatenate(blocks)

@@ -13,7 +13,8 @@ from quantcli.numerics.sets import connected
 
 def without_copies(batches: Batches, sketches: Sketches) -> Batches:
     """Each sample once, as far as batches can be taken apart, and marked with its group."""
-    copies, groups = sketches.copies(), with_longest_cut(sketches.groups(), sketches.stretches())
+    copies = sketches.exact_copies()
+    groups = with_longest_cut(sketches.groups(), sketches.stretches())
     new = copies == np.arange(len(copies))
     if (clips := batches.clips) is not None:  # a repeated frame is still part of its clip
         return _taken(replace(batches, kin=groups), np.flatnonzero(np.isin(clips, clips[new])))

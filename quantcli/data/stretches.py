@@ -10,7 +10,7 @@ from quantcli.numerics.arrays import Array
 from quantcli.runtime.samples import Batch
 
 # A stretch is a few words of speech, as long a piece of video, or a few sentences.
-_SECONDS, _FRAMES, _TOKENS = 2.0, 64, 64
+SECONDS, _FRAMES, _TOKENS = 2.0, 64, 64
 # A token is new if the phrase of this length that it ends is. So padding adds nothing.
 _PHRASE = 4
 # Of a recording that is most of the data, each piece has about this share of it.
@@ -20,7 +20,7 @@ _PIECE = 1 / 8
 def stretches_in(batch: Batch, count: int) -> Array:
     """For each of the batch's `count` samples. One of no known length may be a frame of a clip."""
     if batch.seconds is not None:
-        return np.full(count, batch.seconds / _SECONDS)
+        return np.full(count, batch.seconds / SECONDS)
     ids = batch.feeds[batch.token_input] if batch.token_input else np.zeros((0, 0))
     if ids.dtype.kind != "i" or len(ids) != count or ids.shape[1] < 2 * _TOKENS:
         return np.full(count, 1 / _FRAMES)

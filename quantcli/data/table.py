@@ -30,9 +30,14 @@ class Row:
         """Empty past the row's end."""
         return self.cells[column] if column < len(self.cells) else ""
 
+    @property
+    def names(self) -> list[str]:
+        """The cells as headings, however they are written."""
+        return [re.sub(r"[\s-]+", "_", cell.strip().casefold()) for cell in self.cells]
+
     def column(self, headings: Collection[str]) -> int | None:
         """Where this row has one of `headings`, the first being preferred."""
-        names = [re.sub(r"[\s-]+", "_", cell.strip().casefold()) for cell in self.cells]
+        names = self.names
         return next((names.index(heading) for heading in headings if heading in names), None)
 
 

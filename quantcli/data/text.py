@@ -2,29 +2,25 @@
 
 import heapq
 import itertools
-import json
 import random
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 import numpy as np
 
 from quantcli.data.classes import Classes
 from quantcli.data.labels import labels_in_order
+from quantcli.data.lines import lines_of
 from quantcli.data.piece import Piece, Reading, sample_list
-from quantcli.data.table import LABEL_HEADINGS, read_table, text_lines
 from quantcli.data.tokenizer import Line, Tokenizer, tokenizer_path
 from quantcli.numerics.arrays import Array
 from quantcli.runtime.samples import InputSpec
 from quantcli.runtime.states import empty_cache
 from quantcli.system.errors import DataError
 
-JSON_LINES = (".jsonl", ".ndjson")
 # What stands for the inputs of a decoder that is fed step by step.
 DECODER_TEXT = (InputSpec("input_ids", np.dtype(np.int64), ("batch", "decoder_tokens")),)
 
-_TEXT_HEADINGS = ("text", "sentence", "sentence1")
-_PAIR_HEADINGS = ("text_pair", "sentence2")
 # The first word that an input's name contains decides what it is fed.
 _ROLES = {
     "past": "cache",
@@ -39,7 +35,8 @@ _ROLES = {
 
 def read_texts(root: Path, files: Sequence[Path], reading: Reading) -> list[Piece]:
     classes = Classes(reading)
-    kept, count = _drawn((line for file in files for line in _lines(file, classes)), reading)
+    every = (line for file in files for line in lines_of(file, classes, reading.remarks))
+    kept, count = _drawn(every, reading)
     lines = list(kept.values())
     inputs = [spec for spec in reading.inputs if not spec.optional]
     roles = {spec.name: _role(spec, len(inputs) == 1) for spec in inputs}
@@ -47,7 +44,7 @@ def read_texts(root: Path, files: Sequence[Path], reading: Reading) -> list[Piec
     fixed = next((length for length in lengths if isinstance(length, int)), None)
     path = tokenizer_path(root, reading.settings, reading.companions)
     continues = "cache" in roles.values() or reading.inputs == DECODER_TEXT
-    tokenizer = Tokenizer(path, reading.settings, fixed, truncates=not continues)
+    tokenizer = Tokenizer(path, reading.settings, fixed)
     if continues:
         lines = [window for line in lines for window in tokenizer.windows(line)]
     reading.remarks.append(f"Text is tokenized by {path}, and padded on the {tokenizer.side}.")
@@ -65,15 +62,24 @@ def read_texts(root: Path, files: Sequence[Path], reading: Reading) -> list[Piec
             for spec in inputs
         }
 
-    labels: Array | None = np.array([line.label for line in lines if line.label is not None])
-    if continues:
-        labels = None
-    elif any(line.label is None for line in lines):
-        labels = labels_in_order(root, count, reading)
-        labels = None if labels is None else labels[list(kept)]
+    labels = None if continues else _labels(root, kept, count, reading)
     shapes = {name: array.shape[1:] for name, array in read(np.arange(1)).items()}
     places = [line.place for line in lines]
     return [sample_list(str(root), places, shapes, read, labels, ragged=fixed is None)]
+
+
+def _labels(root: Path, lines: dict[int, Line], count: int, reading: Reading) -> Array | None:
+    """The lines' own, or else those of a table with a row for each of all `count` lines."""
+    missing = [line for line in lines.values() if line.label is None]
+    if len(missing) == len(lines):
+        labels = labels_in_order(root, count, reading)
+        return None if labels is None else labels[list(lines)]
+    if missing:
+        reading.notes.append(
+            f"Accuracy leaves out {len(missing):,} of the {len(lines):,} lines, which have no "
+            f"label. The first is {missing[0].place}."
+        )
+    return np.array([-1 if line.label is None else line.label for line in lines.values()])
 
 
 def _drawn(lines: Iterable[Line], reading: Reading) -> tuple[dict[int, Line], int]:
@@ -83,66 +89,6 @@ def _drawn(lines: Iterable[Line], reading: Reading) -> tuple[dict[int, Line], in
     if reading.max_samples:
         numbered = heapq.nsmallest(reading.max_samples, numbered, key=lambda _: rng.random())
     return dict(sorted((place, line) for line, place in numbered)), next(places)
-
-
-def _lines(path: Path, classes: Classes) -> Iterator[Line]:
-    if path.suffix.lower() in JSON_LINES:
-        return _json_lines(path, classes)
-    if path.suffix.lower() != ".txt":
-        return _table_lines(path, classes)
-    lines = enumerate(text_lines(path), 1)
-    return (Line(f"{path}:{number}", text.strip()) for number, text in lines if text.strip())
-
-
-def _json_lines(path: Path, classes: Classes) -> Iterator[Line]:
-    for number, content in enumerate(text_lines(path), 1):
-        if not content.strip():
-            continue
-        try:
-            record = json.loads(content, strict=False)
-        except (ValueError, RecursionError) as error:
-            why = getattr(error, "msg", "it is too deep or too long")
-            raise DataError(
-                f"{path}:{number}: not valid JSON ({why}). Give one object on each line."
-            ) from error
-        fields = record if isinstance(record, dict) else {"text": record}
-        fields = {key.casefold(): value for key, value in fields.items()}
-        text, pair, label = (
-            next((fields[key] for key in keys if fields.get(key) is not None), None)
-            for keys in (_TEXT_HEADINGS, _PAIR_HEADINGS, LABEL_HEADINGS)
-        )
-        if not (isinstance(text, str) and text.strip() and isinstance(pair, str | None)):
-            raise DataError(
-                f'{path}:{number}: there is no text. Give lines such as {{"text": "a sentence"}}.'
-            )
-        label = int(label) if isinstance(label, bool) else label
-        yield Line(
-            f"{path}:{number}",
-            text.strip() if pair is None else (text.strip(), pair.strip()),
-            None if label is None else classes.number(str(label), path, number),
-        )
-
-
-def _table_lines(path: Path, classes: Classes) -> Iterator[Line]:
-    rows = read_table(path, _TEXT_HEADINGS)
-    for header in rows:
-        if (column := header.column(_TEXT_HEADINGS)) is not None:
-            break
-    else:
-        raise DataError(
-            f"{path} has no column headed `text`. Head one so; numbers go in a .npy or .npz file."
-        )
-    pair, label, line = header.column(_PAIR_HEADINGS), header.column(LABEL_HEADINGS), None
-    for row in (row for row in rows if row.cells != header.cells):
-        if any(row.cells[len(header.cells) :]):
-            raise DataError(f"{path}:{row.line}: more cells than headings. Put the text in quotes.")
-        if not row.cell(column):
-            raise DataError(f"{path}:{row.line}: the text is empty. Fill it in, or remove the row.")
-        text = row.cell(column) if pair is None else (row.cell(column), row.cell(pair))
-        number = None if label is None else classes.number(row.cell(label), path, row.line)
-        yield (line := Line(f"{path}:{row.line}", text, number))
-    if line and str(line.text).casefold() == "total" and label is not None:
-        raise DataError(f"{line.place}: this looks like a row of totals. Remove it.")
 
 
 def _role(spec: InputSpec, sole: bool) -> str:

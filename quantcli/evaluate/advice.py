@@ -3,7 +3,8 @@
 from collections.abc import Iterator, Sequence
 
 from quantcli.config.schema import Config
-from quantcli.evaluate.floor import OF_TASK_DB
+from quantcli.evaluate.classes import SCORE_NAMES
+from quantcli.evaluate.floor import POOR_DB
 from quantcli.evaluate.gates import outputs_for
 from quantcli.evaluate.latency import is_slower
 from quantcli.evaluate.record import FLOOR, LatencyRecord, Measurements, TaskRecord, Verdict
@@ -15,6 +16,8 @@ _LISTED = 3
 # How each of the floor's measures of drift is told.
 _SHORTFALLS = {
     "sqnr_db": "{output} is at {value:.1f} dB, under {limit:g} dB",
+    "typical_db": "a typical sample of {output} is at {value:.1f} dB, under {limit:g} dB",
+    "bad_db": "a tenth of the samples of {output} are at {value:.1f} dB or less",
     "logit_sqnr_db": "the logits of {output} are at {value:.1f} dB, under {limit:g} dB",
     "table_sqnr_db": "the table {output!r} keeps only {value:.1f} dB",
     "top1_agreement": "{output} keeps only {value:.0%} of its values",
@@ -131,11 +134,12 @@ def cautions(
     if config.gates.min_agreement is None and (loss := _probable_loss(task)):
         yield f"The model has changed noticeably: {loss}. {_remedy(command, config)}"
     on_floor = {each.output for each in verdicts if each.gate == FLOOR}
+    by_task = task.outputs if task and load(TASKS[task.name]).least_sqnr_db is None else ()
     accepted = [
         f"{output.name} is at {worst:.1f} dB"
         for output in outputs_for("sqnr_db", drift.outputs)
-        if output.name not in on_floor and not output.holds_ids
-        if (worst := output.worst_sqnr_db) is not None and worst < OF_TASK_DB
+        if output.name not in on_floor and not output.holds_ids and output.name not in by_task
+        if (worst := output.worst_sqnr_db) is not None and worst < POOR_DB
     ]
     if accepted:
         yield f"Your gates replace the floor, which the model is far under: {_listed(accepted)}."
@@ -143,7 +147,7 @@ def cautions(
     unmeasured = [
         f"{o.name}: {o.problem}"
         for o in drift.outputs
-        if o.problem and not (o.broken or o.state or o.name in on_floor)
+        if o.problem and not (o.broken or o.state or o.name in (*on_floor, *by_task))
     ]
     if unmeasured:
         yield f"Drift could not be measured on {_listed(unmeasured)}."
@@ -151,6 +155,7 @@ def cautions(
         f"{output.name} ({1 - output.top1_agreement:.0%})"
         for output in drift.outputs
         if output.classifier
+        and (output.holds_ids or SCORE_NAMES.search(output.name))
         and not (output.holds_ids and output.name in on_floor)
         and output.name not in (task.outputs if task else ())
         and not output.unordered

@@ -13,8 +13,7 @@ import numpy as np
 
 from quantcli.evaluate import classes
 from quantcli.evaluate.job import Job
-from quantcli.evaluate.tasks import recognise
-from quantcli.evaluate.tasks.evidence import Evidence
+from quantcli.evaluate.measure import task_of
 from quantcli.evaluate.trust import FEWEST_SAMPLES, NEAR_CHANCE
 from quantcli.model.outputs import Results
 from quantcli.numerics.arrays import Array
@@ -102,7 +101,7 @@ def _answers(job: Job, batches: Sequence[Batch]) -> Iterator[tuple[Array, Array,
     for index in track(order, "Checking the labels"):
         batch = batches[index]
         outputs = Results(session.run(batch))
-        task = task or recognise(Evidence(job.source.model, batch, outputs), job.config.task)
+        task = task or task_of(job, batch, outputs)
         if not task.predicts_labels:
             return
         scores = outputs[task.outputs[0]]

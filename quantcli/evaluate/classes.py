@@ -7,7 +7,7 @@ import numpy as np
 from quantcli.numerics.arrays import Array
 from quantcli.numerics.masks import without_masks
 
-_SCORES = re.compile("logit|prob|score|class|softmax", re.IGNORECASE)
+SCORE_NAMES = re.compile("logit|prob|score|class|softmax", re.IGNORECASE)
 _FEATURES = re.compile("embed|hidden|feat|pool|box|present|past|state", re.IGNORECASE)
 # Probabilities beyond these differ in nothing that a user would see.
 _SURE, _LEAST_PROBABILITY = 1e-3, 1e-6
@@ -48,7 +48,7 @@ def looks_like_classifier(name: str, output: Array, size: int) -> bool:
     axis = _class_axis(output, size)
     if axis is None:
         return False
-    if _SCORES.search(name):
+    if SCORE_NAMES.search(name):
         return True
     if _are_probabilities(output, axis):
         return True

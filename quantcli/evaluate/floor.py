@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 
 import onnx_ir as ir
 
-from quantcli.evaluate.gates import verdict
+from quantcli.evaluate.gates import judges_task, outputs_judged, verdict
 from quantcli.evaluate.record import (
     FLOOR,
     DriftRecord,
@@ -22,8 +22,11 @@ from quantcli.graph.edit import is_op
 from quantcli.graph.storage import initializers
 from quantcli.registry import TASKS, load
 
-# Where SQNR is all there is to go by, beside a task, and where the task's own measure leads.
-ALONE_DB, BESIDE_TASK_DB, OF_TASK_DB = 20.0, 15.0, 10.0
+# The pooled SQNR of an output that is not the task's; and one that is poor even for a task's own.
+ALONE_DB, POOR_DB = 20.0, 10.0
+# Against what varies from sample to sample, which is less than all the signal: the typical sample,
+# and a bad one, which fails only if it is about all noise. docs/benchmarks.md has the figures.
+TYPICAL_DB, BAD_DB = 15.0, 1.0
 # Made-up inputs are unlike real ones, so they can show only ruin. docs/benchmarks.md has the
 # figures of sound and of ruined models that this lies between.
 _RUIN_DB = 5.0
@@ -52,8 +55,8 @@ def unchecked(why: str, output: str | None = None) -> Verdict:
     return Verdict(gate=FLOOR, passed=False, output=output, note=f"cannot be evaluated: {why}")
 
 
-def judge_floor(measured: Measurements, gated: Collection[str], is_exact: bool) -> list[Verdict]:
-    """`gated` are the outputs that the user's gates judge.
+def judge_floor(measured: Measurements, gates: Sequence[Verdict], is_exact: bool) -> list[Verdict]:
+    """`gates` are the user's verdicts on drift, which replace it for what they judge.
 
     A result that `is_exact` has been checked for equal outputs, also where drift has no measure.
     """
@@ -69,16 +72,22 @@ def judge_floor(measured: Measurements, gated: Collection[str], is_exact: bool) 
     results = [x for x in drift.outputs if not x.state]
     if not is_exact and (why := _shows_nothing(drift, results)):
         return [*found, unchecked(why)]
-    if task and not set(task.outputs) <= set(gated):
+    gated = outputs_judged(gates, measured)
+    if task and not judges_task(gates, measured):
         found += _on_task(task)
     found += _through_cache(measured.generation, task)
     for output in results:
         if output.name in gated or output.broken or output.kind == "empty":
             continue
+        own: list[Verdict] = []
         if not output.problem:
-            found.append(_on_output(output, task, drift.is_made_up))
-        elif not (is_exact or _is_measured_by(task, output)):
-            found.append(unchecked(output.problem, output.name))
+            own += _on_output(output, task, drift.is_made_up)
+        elif not (is_exact or _is_measured(output, task)):
+            own.append(unchecked(output.problem, output.name))
+        for each in _on_samples(output):
+            if all(earlier.passed for earlier in own):  # one reason to fail is enough
+                own.append(each)
+        found += own
     if not (measured.generation and measured.generation.cached_tokens):
         found += _on_states(drift, gated)
     return found
@@ -95,25 +104,40 @@ def _shows_nothing(drift: DriftRecord, results: Sequence[OutputDrift]) -> str | 
     return None
 
 
-def _is_measured_by(task: TaskRecord | None, output: OutputDrift) -> bool:
-    return task is not None and task.agreement is not None and output.name in task.outputs
+def _is_measured(output: OutputDrift, task: TaskRecord | None) -> bool:
+    """In spite of its problem. A sample whose size has changed counts as one of all noise."""
+    if task is not None and task.agreement is not None and output.name in task.outputs:
+        return True
+    return output.resized and bool(output.by_sample)
 
 
-def _on_output(output: OutputDrift, task: TaskRecord | None, is_made_up: bool) -> Verdict:
+def _on_output(output: OutputDrift, task: TaskRecord | None, is_made_up: bool) -> Iterator[Verdict]:
     if output.holds_ids:
         limit = _UNSTEADY_IDS if is_made_up or output.unordered else _IDS
-        return floor_verdict("top1_agreement", limit, output.top1_agreement, output.name)
-    if output.logit_sqnr_db is not None:
-        return floor_verdict("logit_sqnr_db", _RUIN_DB, output.logit_sqnr_db, output.name)
-    if is_made_up:
-        return floor_verdict("sqnr_db", _RUIN_DB, output.sqnr_db, output.name)
+        yield floor_verdict("top1_agreement", limit, output.top1_agreement, output.name)
+    elif output.logit_sqnr_db is not None:
+        yield floor_verdict("logit_sqnr_db", _RUIN_DB, output.logit_sqnr_db, output.name)
+    elif is_made_up:
+        yield floor_verdict("sqnr_db", _RUIN_DB, output.sqnr_db, output.name)
+    elif (least := _least_sqnr_db(output, task)) is not None:
+        worst = output.worst_sqnr_db
+        notes = (f"its worst part, {x.where.strip()}" for x in output.parts if x.sqnr_db == worst)
+        yield floor_verdict("sqnr_db", least, worst, output.name, next(notes, ""))
+
+
+def _least_sqnr_db(output: OutputDrift, task: TaskRecord | None) -> float | None:
+    """Pooled, which shows the ruin of a few loud samples."""
     if task is None or not task.outputs:
-        limit = ALONE_DB
-    else:
-        limit = OF_TASK_DB if output.name in task.outputs else BESIDE_TASK_DB
-    worst = output.worst_sqnr_db
-    notes = (f"its worst part, {x.where.strip()}" for x in output.parts if x.sqnr_db == worst)
-    return floor_verdict("sqnr_db", limit, worst, output.name, next(notes, ""))
+        return ALONE_DB
+    own: float | None = load(TASKS[task.name]).least_sqnr_db
+    return own if output.name in task.outputs else TYPICAL_DB
+
+
+def _on_samples(output: OutputDrift) -> Iterator[Verdict]:
+    for measure, limit in (("typical_db", TYPICAL_DB), ("bad_db", BAD_DB)):
+        if figures := [(getattr(part, measure), part.where.strip()) for part in output.by_sample]:
+            value, where = min(figures)
+            yield floor_verdict(measure, limit, value, output.name, where)
 
 
 def _on_task(task: TaskRecord) -> Iterator[Verdict]:

@@ -74,16 +74,24 @@ def outputs_judged(verdicts: Iterable[Verdict], measured: Measurements) -> set[s
     A metric that is given all of a model's outputs may look at any one, so it counts for none.
     """
     outputs = measured.drift.outputs if measured.drift else ()
-    results = [output.name for output in outputs if not output.state]
-    found: set[str] = set()
+    results = [output.name for output in outputs if not (output.state or output.decides_size)]
+    task, found = measured.task, set[str]()
     for each in verdicts:
         if each.output is not None:
             found.add(each.output)
         elif each.gate in _ON_TASK:
-            found.update(measured.task.outputs if measured.task else ())
+            found.update(set(task.outputs) - set(task.partly_read) if task else ())
         elif len(results) == 1:
             found.update(results)
+    if found.issuperset(results):  # and so is what decides their sizes
+        found.update(output.name for output in outputs if output.decides_size)
     return found
+
+
+def judges_task(verdicts: Sequence[Verdict], measured: Measurements) -> bool:
+    """Whether these verdicts on drift are about the task, or about all of its outputs."""
+    own = set(measured.task.outputs if measured.task else ())
+    return any(x.gate in _ON_TASK for x in verdicts) or own <= outputs_judged(verdicts, measured)
 
 
 def verdict(

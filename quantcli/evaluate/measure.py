@@ -13,6 +13,7 @@ from pathlib import Path
 import onnx_ir as ir
 
 from quantcli.data.batches import Batches
+from quantcli.data.companions import Companions
 from quantcli.data.generation import OneByOne
 from quantcli.data.likeness import Sketches
 from quantcli.evaluate import kernels
@@ -24,11 +25,12 @@ from quantcli.evaluate.latency import latency_of, measure_latency
 from quantcli.evaluate.record import GenerationRecord, KernelRecord, LatencyRecord, Measurements
 from quantcli.evaluate.tasks import recognise
 from quantcli.evaluate.tasks.evidence import Evidence
+from quantcli.evaluate.tasks.stated import Stated
 from quantcli.evaluate.tasks.task import Task
 from quantcli.evaluate.trust import unused_labels, weak_data
 from quantcli.model.generating import Generating
 from quantcli.model.outputs import Outputs, Recording, Results
-from quantcli.model.runner import Rewritten, Runner
+from quantcli.model.runner import Rewritten, Runner, observed
 from quantcli.runtime.decoding import DECODER
 from quantcli.runtime.samples import Batch, Origin
 from quantcli.runtime.seeding import is_random, seeded
@@ -84,6 +86,14 @@ class Candidate:
                     "the CPU's. Check its options, the --target, and whether it needs a fixed "
                     "--shape."
                 )
+
+    def observing(self) -> Runner:
+        """Its runner, which also shows the inner values if the model has any."""
+        graphs = {part: observed(self._job.model, x) for part, x in self._graphs.items()}
+        if all(graphs[part] is graph for part, graph in self._graphs.items()):
+            return self.runner
+        sessions = {part: Session(seeded(x), self._job.device) for part, x in graphs.items()}
+        return replace(self.runner, exposed=sessions)
 
     def finish(self) -> KernelRecord | None:
         """Unload the model, and read which kernels it ran on."""
@@ -169,7 +179,7 @@ def _has_cache(model: ir.Model, batch: Batch) -> bool:
 
 def task_of(job: Job, batch: Batch, outputs: Outputs) -> Task:
     """The task that the config or the driver names, or that the original's `outputs` show."""
-    evidence = Evidence(job.source.model, batch, outputs)
+    evidence = Evidence(job.source.model, batch, outputs, Stated(Companions(job.source)))
     if job.config.task != "auto":
         return recognise(evidence, job.config.task)
     return recognise(evidence, job.model.driver.task, is_named=False)
@@ -205,7 +215,7 @@ def measure(
     reference = Reference(job, batches)
     with open_candidate(job, graphs, files) as candidate:
         measured = tally(
-            candidate.runner.beside(reference.outputs, track(batches, "Measuring drift")),
+            candidate.observing().beside(reference.outputs, track(batches, "Measuring drift")),
             task_from,
             origin=origin,
             metrics=job.metrics,

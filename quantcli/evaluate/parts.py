@@ -4,6 +4,7 @@ Pooled SQNR is ruled by the largest values, so the small ones can be ruined unse
 grouped by their peak in the reference, and split only at a clear gap.
 """
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,13 +12,36 @@ import numpy as np
 from quantcli.evaluate.error import cosine, decibels, powers
 from quantcli.evaluate.record import PartRecord
 from quantcli.numerics.arrays import Array
-from quantcli.numerics.masks import without_masks
 
 _GAP = 10.0
 _MOST_CHANNELS = 8192
 # With fewer values a channel, one that happens to be near zero looks like a range of its own.
 _ENOUGH_VALUES = 8
 _FEW_CHANNELS = 16
+
+
+@dataclass(frozen=True, eq=False)
+class Part:
+    """Some `channels` along an axis of this `length`; by default the whole output."""
+
+    where: str = ""
+    axis: int = 0
+    length: int = 0
+    channels: Array | None = None
+
+    def _index(self, x: Array) -> tuple[slice | Array, ...]:
+        if self.channels is None or x.shape[self.axis : self.axis + 1] != (self.length,):
+            return ()
+        return (*(slice(None),) * self.axis, self.channels)
+
+    def of(self, x: Array) -> Array:
+        return np.asarray(x[self._index(x)])
+
+    def changed(self, x: Array, function: Callable[[Array], Array]) -> Array:
+        """A copy of `x`, with the function applied to this part."""
+        result = x.copy()
+        result[self._index(x)] = function(self.of(x))
+        return result
 
 
 class Channels:
@@ -51,7 +75,7 @@ class Channels:
 
     def parts(self) -> list[PartRecord]:
         peaks = np.maximum(-self._low, self._high)
-        return [self._part(group, peaks) for group in self.groups()]
+        return [self._record(group, peaks) for group in self.groups()]
 
     def groups(self) -> list[Array]:
         """The groups of channels, or nothing where they all share one range."""
@@ -85,13 +109,17 @@ class Channels:
         unbroken = group[-1] - group[0] + 1 == len(group)
         return bool(unbroken and (len(group) > 1 or group[0] in (0, self._length - 1)))
 
-    def _part(self, group: Array, peaks: Array) -> PartRecord:
-        signal, candidate, noise = self._powers[group].sum(0)
+    def part(self, group: Array) -> Part:
         runs = np.split(group, np.flatnonzero(np.diff(group) > 1) + 1)
         spans = [f"{run[0]}:{run[-1] + 1}" if len(run) > 1 else f"{run[0]}" for run in runs]
         index = "|".join(spans[:3]) + ("|..." if len(spans) > 3 else "")
+        where = f"[..., {index}]" if self.axis == self._rank - 1 else f"[:, {index}]"
+        return Part(where, self.axis, self._length, group)
+
+    def _record(self, group: Array, peaks: Array) -> PartRecord:
+        signal, candidate, noise = self._powers[group].sum(0)
         return PartRecord(
-            where=f"[..., {index}]" if self.axis == self._rank - 1 else f"[:, {index}]",
+            where=self.part(group).where,
             peak=float(peaks[group].max()),
             sqnr_db=float(decibels(signal, noise)),
             cosine=float(cosine(signal, candidate, noise)),
@@ -104,25 +132,11 @@ def channel_axes(shape: tuple[int, ...]) -> list[Channels]:
     return [Channels(shape, axis) for axis in sorted(axes)]
 
 
-@dataclass(frozen=True)
-class Groups:
-    """Indices along `axis`, which has to keep its `length`."""
-
-    axis: int
-    length: int
-    groups: list[Array]
-
-    def take(self, x: Array, group: Array) -> Array:
-        return (
-            x.take(group, self.axis) if x.shape[self.axis : self.axis + 1] == (self.length,) else x
-        )
-
-
-def groups_of(x: Array) -> Groups | None:
-    """The parts that one batch of an output shows."""
-    for channels in channel_axes(x.shape) if x.dtype.kind == "f" and x.size else ():
-        plain = np.nan_to_num(without_masks(x, x)[0])
-        channels.add((plain, plain, plain))
+def parts_of(samples: Sequence[Array]) -> list[Part]:
+    """Those along the first axis that shows any. Each sample has a batch axis of 1."""
+    for channels in channel_axes(samples[0].shape):
+        for x in samples:
+            channels.add((x, x, x))
         if groups := channels.groups():
-            return Groups(channels.axis, x.shape[channels.axis], groups)
-    return None
+            return [channels.part(group) for group in groups]
+    return []

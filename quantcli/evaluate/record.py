@@ -26,6 +26,17 @@ class PartRecord(Record):
     cosine: float
 
 
+class SampleDrift(Record):
+    """One part of an output, by each sample's SQNR against what varies from sample to sample."""
+
+    where: str
+    """Empty for the whole output, or for all of it that the task does not read."""
+    typical_db: float
+    """That of the median sample."""
+    bad_db: float
+    """A tenth of the samples are no better."""
+
+
 class OutputDrift(Record):
     """One output. A measure is null where it does not apply, or where there is a `problem`."""
 
@@ -41,6 +52,8 @@ class OutputDrift(Record):
     """Whether the original gives the same for every sample."""
     unordered: bool = False
     """Whether its rows were matched first, since their order may change."""
+    decides_size: bool = False
+    """Whether it is no output, but an inner value that is rounded to give an output's size."""
     classes: int | None = None
     """How many classes a classifier's output tells apart."""
     sqnr_db: float | None = None
@@ -56,8 +69,12 @@ class OutputDrift(Record):
     """95% bootstrap intervals, by the name of the measure."""
     parts: tuple[PartRecord, ...] = ()
     """Present where the output mixes ranges."""
+    by_sample: tuple[SampleDrift, ...] = ()
+    """For each part that the task leaves to be judged."""
     problem: str | None = None
     """Why the output could not be measured."""
+    resized: bool = False
+    """Whether its only problem is that its size differs between the models for some samples."""
     broken: bool = False
     """Whether the candidate gives NaN or infinity where the reference does not."""
 
@@ -144,7 +161,11 @@ class TaskRecord(Record):
     name: str
     reason: str
     """Why the model was taken for this."""
+    sources: tuple[str, ...] = ()
+    """Where settings such as its pooling came from."""
     outputs: tuple[str, ...] = ()
+    partly_read: tuple[str, ...] = ()
+    """Those of them that also hold values which the task does not judge."""
     measure: str | None = None
     """What `agreement` is, in words."""
     agreement: float | None = None
@@ -166,6 +187,9 @@ class TaskRecord(Record):
     perplexity_after: float | None = None
     words_changed: float | None = None
     """For each word of the original's own output."""
+    mel_distance_db: float | None = None
+    length_change: float | None = None
+    """For speech, these two are means over the sentences. The change is a share of the length."""
     changed: tuple[ChangedSample, ...] = ()
 
     @property

@@ -10,6 +10,7 @@ from quantcli.evaluate.bootstrap import Sums, widened
 from quantcli.evaluate.error import Error, cosine, decibels
 from quantcli.evaluate.parts import Channels, channel_axes
 from quantcli.evaluate.record import OutputDrift, PartRecord
+from quantcli.evaluate.samplewise import holds_ids
 from quantcli.evaluate.tasks.task import Task
 from quantcli.evaluate.variation import Variation
 from quantcli.numerics.arrays import Array
@@ -38,7 +39,7 @@ class Tally:
         self._agreement = Sums(2)  # same, all
         self._accuracy = Sums(3)  # right before, right after, labelled
         self._axes: list[Channels] = []
-        self._classifier = self._seen = False
+        self._classifier = self._seen = self._resized = False
         self._labels_fit = True
         self._problem: str | None = None
         self._variation = Variation()
@@ -54,6 +55,7 @@ class Tally:
             self._problem = "the candidate has no such output"
             return
         self._variation.add(reference, batch.size)
+        self._resized |= reference.shape != candidate.shape
         error, was_broken = self._error, self._error.broken
         tensors = error.add(reference, candidate, batch.size)
         if error.broken and not was_broken:
@@ -67,9 +69,7 @@ class Tally:
                 self._binary = self._judged and self._threshold is not None
                 self._classifier |= self._binary
                 self._classes = 2 if self._binary else classes.count(reference, batch.size)
-                # Narrow integers are samples of sound or pixels, whose size means something.
-                wide = reference.dtype.kind == "b" or reference.dtype.itemsize >= 4
-                self._ids = self._kind == "integer" and (wide or self._judged)
+                self._ids = self._kind == "integer" and (holds_ids(reference) or self._judged)
                 has_channels = self._kind == "float" and reference.shape != (batch.size,)
                 self._axes = channel_axes(reference.shape) if has_channels else []
             for axis in self._axes:
@@ -126,7 +126,9 @@ class Tally:
         found["classifier"] = self._classifier and not self._flags.get("state")
         found["classes"] = self._classes if self._classifier else None
         if self._problem:
-            return OutputDrift(**found, problem=self._problem, broken=self._error.broken)
+            error = self._error
+            resized = self._resized and not (error.broken or error.not_finite)
+            return OutputDrift(**found, problem=self._problem, resized=resized, broken=error.broken)
         if not self._seen:
             found |= {"kind": "empty", "constant": True}
             return OutputDrift(**found, problem="it is always empty")

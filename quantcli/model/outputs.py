@@ -1,12 +1,13 @@
 """A model's outputs as plain arrays, and a way to keep them without holding them in memory."""
 
 import copy
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from quantcli.numerics.arrays import Array
+from quantcli.runtime.inner import MARK, UNROUNDED
 from quantcli.runtime.samples import Batch
 from quantcli.runtime.session import Session
 from quantcli.system.files import writing
@@ -20,7 +21,11 @@ class Results(dict[str, Array]):
     """Outputs by name. A sequence is one array, and `members` has the sizes of its members."""
 
     def __init__(self, values: Mapping[str, Any], seconds: Sequence[float] = ()) -> None:
-        super().__init__({name: as_array(value) for name, value in values.items()})
+        super().__init__({k: as_array(x) for k, x in values.items() if not k.startswith(MARK)})
+        # What an `exposed` graph shows besides its outputs.
+        self.inner = {k.removeprefix(MARK): x for k, x in values.items() if k.startswith(MARK)}
+        # If the outputs were aligned with the original's, those that the model gives by itself.
+        self.unaligned: Outputs | None = None
         # How long each step of the run took.
         self.seconds = seconds
         # The states whose own last value the model was fed for this batch.
@@ -34,6 +39,17 @@ class Results(dict[str, Array]):
 
 def members_of(outputs: Outputs) -> dict[str, list[int]]:
     return outputs.members if isinstance(outputs, Results) else {}
+
+
+def inner_of(outputs: Outputs) -> Outputs:
+    return outputs.inner if isinstance(outputs, Results) else {}
+
+
+def with_size_deciding(want: Outputs, got: Outputs) -> tuple[Outputs, Outputs]:
+    """Both, with the values that decide sizes as further outputs."""
+    theirs, ours = inner_of(want), inner_of(got)
+    names = [name for name in theirs if name.startswith(UNROUNDED) and name in ours]
+    return {**want, **{k: theirs[k] for k in names}}, {**got, **{k: ours[k] for k in names}}
 
 
 def as_array(value: Any) -> Array:
@@ -62,23 +78,26 @@ class Recording:
 
     def __init__(self, outputs: Iterable[Results]) -> None:
         self._file = nameless_file(self)
-        # For each batch: where its arrays start, their names, and its results without them.
-        self._index: list[tuple[int, tuple[str, ...], Results]] = []
+        # For each batch: where its arrays start, and its results with nothing in their place.
+        self._index: list[tuple[int, Results]] = []
         for results in outputs:
-            emptied = copy.copy(results)
-            emptied.clear()
-            self._index.append((self._file.tell(), tuple(results), emptied))
+            self._index.append((self._file.tell(), _mapped(results, lambda _: np.empty(0))))
             with writing("a scratch copy of the outputs (TMPDIR chooses the folder)"):
-                for array in results.values():
+                for array in (*results.values(), *results.inner.values()):
                     np.save(self._file, array, allow_pickle=False)
                 self._file.flush()
 
     def __iter__(self) -> Iterator[Results]:
-        for offset, names, emptied in self._index:
+        for offset, emptied in self._index:
             self._file.seek(offset)
-            results = copy.copy(emptied)
-            results.update({name: np.load(self._file) for name in names})
-            yield results
+            yield _mapped(emptied, lambda _: np.load(self._file))
+
+
+def _mapped(results: Results, function: Callable[[Array], Array]) -> Results:
+    mapped = copy.copy(results)
+    mapped.update({name: function(x) for name, x in results.items()})
+    mapped.inner = {name: function(x) for name, x in results.inner.items()}
+    return mapped
 
 
 def record_outputs(session: Session, batches: Sequence[Batch]) -> Recording:

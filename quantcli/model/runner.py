@@ -4,11 +4,14 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Self
 
+import numpy as np
 import onnx_ir as ir
 
 from quantcli.model.driver import Driver, Pair, Sessions
+from quantcli.model.layout import WHOLE
 from quantcli.model.model import Model
 from quantcli.model.outputs import Results
+from quantcli.runtime.inner import GIVEN, PINS, ROUNDED, exposed
 from quantcli.runtime.samples import Batch
 from quantcli.runtime.seeding import seeded
 from quantcli.runtime.session import Runtime, Session
@@ -22,6 +25,8 @@ _RUNS_KEPT = 500
 class Runner:
     driver: Driver
     sessions: Sessions
+    # If the sessions hold a model as it is written, those that also show its inner values.
+    exposed: Sessions | None = None
     # Of its first runs, and the last.
     seconds: list[float] = field(default_factory=list)
 
@@ -34,10 +39,12 @@ class Runner:
         packed: bool | None = None,
     ) -> Self:
         """`model`, with any `rewritten` graphs in place of its own. Random nodes get seeds."""
-        graphs = {part: source.model for part, source in model.graphs.items()} | {
-            **(rewritten or {})
+        graphs = {part: source.model for part, source in model.graphs.items()}
+        graphs |= rewritten or {}
+        sessions = {
+            part: Session(seeded(observed(model, graph)), runtime, packed=packed)
+            for part, graph in graphs.items()
         }
-        sessions = {k: Session(seeded(x), runtime, packed=packed) for k, x in graphs.items()}
         return cls(model.driver, sessions)
 
     @property
@@ -48,7 +55,15 @@ class Runner:
         return self._timed(self.driver.run(self.sessions, batch))
 
     def follow(self, batch: Batch, want: Results, last: Pair | None = None) -> Results:
-        return self._timed(self.driver.follow(self.sessions, batch, want, last))
+        got = self._timed(self.driver.follow(_pinned(self.sessions, want), batch, want, last))
+        if self.exposed is None:
+            return got
+        seen = self.driver.follow(_pinned(self.exposed, want), batch, want, last)
+        if any(name.startswith(ROUNDED) for name in seen.inner):
+            seen.unaligned = got
+            return seen
+        got.inner = seen.inner
+        return got
 
     def beside(
         self, reference: Iterable[Results], batches: Iterable[Batch]
@@ -62,3 +77,16 @@ class Runner:
     def _timed(self, results: Results) -> Results:
         self.seconds[_RUNS_KEPT:] = [sum(results.seconds)]
         return results
+
+
+def observed(model: Model, graph: ir.Model) -> ir.Model:
+    """One of the model's graphs, with the inner values that its outputs are judged by."""
+    return graph if model.has_parts else exposed(graph)
+
+
+def _pinned(sessions: Sessions, want: Results) -> Sessions:
+    """Fed the original's rounded values, if they take them."""
+    given = {GIVEN + name: x for name, x in want.inner.items() if name.startswith(ROUNDED)}
+    if not given or not given.keys() <= sessions[WHOLE].optional_inputs:
+        return sessions
+    return {WHOLE: sessions[WHOLE].also_fed({**given, PINS: np.array(True)})}

@@ -10,6 +10,7 @@ import numpy as np
 
 from quantcli.evaluate.compare import tally
 from quantcli.evaluate.job import Job
+from quantcli.evaluate.loss import Loss
 from quantcli.evaluate.measure import task_of
 from quantcli.evaluate.record import Measurements
 from quantcli.evaluate.tasks.task import Task
@@ -57,6 +58,10 @@ class Validation:
         return self._task or task_of(self._job, self.batches[0], next(iter(self._reference)))
 
     @cached_property
+    def loss(self) -> Loss:
+        return Loss(self.task, zip(self._reference, self.batches, strict=True))
+
+    @cached_property
     def _reference(self) -> Recording:
         original = Runner.load(self._job.model, self._job.runtime, packed=False)
         return Recording(map(original.run, track(self.batches, "Running the original")))
@@ -83,10 +88,10 @@ class Validation:
         return rare
 
     def score(self, graphs: Rewritten) -> Score:
-        reference, task = self._reference, self.task
+        reference, loss = self._reference, self.loss
         candidate = Runner.load(self._job.model, self._job.runtime, graphs)
         pairs = candidate.beside(reference, track(self.batches, "Trying a choice"))
-        powers = np.array([task.loss(*each) for each in pairs])
+        powers = np.array([loss(*each) for each in pairs])
         return Score(_decibels(powers.sum(0)), np.array([_decibels(x) for x in powers]))
 
 

@@ -128,6 +128,7 @@ class Session:
         self.threads, self.last_seconds = runtime.cores, 0.0
         self._further_feeds: Feeds = {}
         self.output_names: list[str] = [output.name for output in self._session.get_outputs()]
+        self.optional_inputs = {x.name for x in self._session.get_overridable_initializers()}
 
     def placement(self) -> dict[str, int]:
         """How many nodes each provider runs. It is not recorded for the CPU's alone."""
@@ -139,7 +140,7 @@ class Session:
     def also_fed(self, feeds: Feeds) -> "Session":
         """The same loaded model, which gets these inputs too in every run."""
         session = copy.copy(self)
-        session._further_feeds = feeds
+        session._further_feeds = {**self._further_feeds, **feeds}
         return session
 
     def run(self, batch: Batch, outputs: Sequence[str] | None = None) -> dict[str, Array]:

@@ -6,9 +6,13 @@ import pytest
 
 import quantcli
 from quantcli import registry
+from quantcli.data.companions import Companions
+from quantcli.evaluate.loss import Loss
 from quantcli.evaluate.tasks import recognise
 from quantcli.evaluate.tasks.evidence import Evidence
+from quantcli.evaluate.tasks.stated import Stated
 from quantcli.runtime.samples import Batch
+from quantcli.runtime.session import load
 from tests.nets import run
 from tests.tasks import EXAMPLES
 
@@ -33,26 +37,28 @@ def disturbed(net, level):
     return model
 
 
-def test_its_loss_is_zero_for_the_original_and_grows_with_the_noise(example):
+def data_for(net, folder):
+    return net.batches(16) if net.sizes["batch"] == [1] else folder / "calib"
+
+
+def test_its_loss_is_zero_for_the_original_and_grows_with_the_noise(example, tmp_path):
     (name, net), (feeds,) = example, example[1].batches(1)
     batch, (want,) = Batch(feeds, net.sizes["batch"][0], "batch"), run(net.proto(), [feeds])
-    task = recognise(Evidence(net.ir(), batch, want))
+    stated = Stated(Companions(load(net.save(tmp_path))))
+    task = recognise(Evidence(net.ir(), batch, want, stated))
     assert task.name == name and task.reason
-    losses = [
-        task.loss(want, run(disturbed(net, x), [feeds])[0], batch).sum(0) for x in (0, 0.01, 0.1)
-    ]
+    loss = Loss(task, [(want, batch)])
+    losses = [loss(want, run(disturbed(net, x), [feeds])[0], batch).sum(0) for x in (0, 0.01, 0.1)]
     assert losses[0][1] == 0 < losses[1][1] < losses[2][1]
     assert all(signal > 0 for signal, _ in losses)
 
 
 def test_its_agreement_is_one_for_the_original_and_gates_a_ruined_model(example, tmp_path):
     name, net = example
-    source, gates = net.save(tmp_path), {"min_agreement": 0.8}
+    source, gates, data = net.save(tmp_path), {"min_agreement": 0.8}, data_for(net, tmp_path)
     onnx.save(disturbed(net, 1.5), tmp_path / "ruined.onnx")
     same, ruined = (
-        quantcli.compare(
-            source, other, tmp_path / "calib", gates=gates, task=task, show_samples=True
-        ).report
+        quantcli.compare(source, other, data, gates=gates, task=task, show_samples=True).report
         for other, task in ((source, "auto"), (tmp_path / "ruined.onnx", name))
     )
     assert same.task.name == ruined.task.name == name

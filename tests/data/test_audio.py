@@ -95,13 +95,60 @@ def test_whispers_features_put_a_tone_in_its_band(tmp_path):
     source = net.save(tmp_path)
     saved = {"feature_extractor_type": "WhisperFeatureExtractor", "chunk_length": 1}
     soundfile.write(tmp_path / "a.wav", tone(0.5, 22050, 1000), 22050)
-    with pytest.raises(DataError, match="only Whisper's"):
+    with pytest.raises(DataError, match="takes features"):
         open_for(load(source), tmp_path / "a.wav", resolve(None, "calibrate"))
     source.with_name("preprocessor_config.json").write_text(json.dumps(saved))
     (batch,) = open_for(load(source), tmp_path / "a.wav", resolve(None, "calibrate"))
     (features,) = batch.feeds["input_features"]
     assert features[:, 20].argmax() == 26
     assert features[:, -1] == pytest.approx(features.max() - 2)
+
+
+@pytest.mark.parametrize(
+    "shape", [("batch", "frames", 80), ("batch", 80, "frames"), ("frames", 40), (1, "T", 257)]
+)
+def test_an_input_of_features_is_not_fed_raw_samples(tmp_path, shape):
+    soundfile.write(tmp_path / "a.wav", tone(1, 16000), 16000)
+    with pytest.raises(DataError, match="takes features"):
+        opened(tmp_path, spec("x", *shape))
+
+
+def test_floats_on_the_scale_of_integers_are_refused(tmp_path):
+    soundfile.write(tmp_path / "a.wav", 32768 * tone(1, 16000), 16000, "FLOAT")
+    with pytest.raises(DataError, match=r"a\.wav holds values up to 16384"):
+        opened(tmp_path, WAVE)
+
+
+def test_a_flac_file_needs_no_length_in_its_header(tmp_path):
+    soundfile.write(path := tmp_path / "a.flac", tone(5, 16000), 16000)
+    (whole,), content = opened(tmp_path, WAVE), bytearray(path.read_bytes())
+    content[22:26] = bytes(4)
+    path.write_bytes(content)
+    np.testing.assert_array_equal(opened(tmp_path, WAVE)[0].feeds["audio"], whole.feeds["audio"])
+
+
+def test_max_samples_draws_from_all_of_every_recording(tmp_path):
+    for number in range(6):
+        soundfile.write(tmp_path / f"{number}.wav", tone(10, 16000), 16000)
+    sources = [x.source for x in opened(tmp_path, spec("x", 1, 1600), max_samples=12)]
+    assert [source.split(".wav")[0][-1] for source in sources] == list("001122334455")
+    assert [float(source.split()[-2]) >= 5 for source in sources] == [False, True] * 6
+
+
+@pytest.mark.parametrize("file", ["preprocessor_config.json", "processor_config.json"])
+def test_a_clip_is_normalised_by_its_own_samples_and_then_padded(tmp_path, file):
+    net = Net("wav2vec")
+    net.input("attention_mask", [1, 4000], dtype="i8")
+    net.output(net.dense(net.input("input_values", [1, 4000]), 4000, 2))
+    source = net.save(tmp_path)
+    saved = {"feature_extractor_type": "Wav2Vec2FeatureExtractor", "sampling_rate": 8000}
+    nested = {"feature_extractor": saved} if file.startswith("processor") else saved
+    source.with_name(file).write_text(json.dumps(nested), "utf-8-sig")
+    soundfile.write(tmp_path / "a.wav", 0.2 + tone(0.1, 8000), 8000)
+    batches = open_for(load(source), tmp_path / "a.wav", resolve(None, "calibrate"))
+    (wave,), (mask,) = (batches[0].feeds[x] for x in ("input_values", "attention_mask"))
+    assert (wave[:800].mean(), wave[:800].std()) == pytest.approx((0, 1), abs=1e-3)
+    assert not wave[800:].any() and mask.sum() == 800 and file in batches.remarks[0]
 
 
 def streaming(folder, fed="state", made="stateN"):

@@ -37,34 +37,78 @@ def vision(tmp_path):
     return net.save(tmp_path)
 
 
+def processor(kind, **settings):
+    usual = {"do_normalize": True, "image_mean": [0.5] * 3, "image_std": [0.25] * 3}
+    return {"image_processor_type": f"{kind}ImageProcessor", **usual, **settings}
+
+
+SMALL = {"height": 8, "width": 12}
+CAT = [2, -2, -1.2]
+
+
 @pytest.mark.parametrize(
-    ("saved", "shape"),
+    ("saved", "shape", "pixel"),
     [
-        ({"size": 16}, (16, 16)),
-        ({"size": {"height": 8, "width": 12}}, (8, 12)),
-        ({"size": {"shortest_edge": 10}}, (10, 20)),
-        ({"size": {"shortest_edge": 10}, "crop_size": {"height": 8, "width": 8}}, (8, 8)),
-        ({"size": 14, "crop_pct": 0.875}, (14, 14)),
+        (processor("ViT", size=16), (16, 16), CAT),
+        (processor("CLIP", size={"shortest_edge": 10}, crop_size=8), (8, 8), CAT),
+        (processor("ConvNext", size=14, crop_pct=0.875), (14, 14), CAT),
+        (processor("Detr", size={"shortest_edge": 10, "longest_edge": 12}), (6, 12), CAT),
+        (processor("EfficientNet", size=SMALL, include_top=True), (8, 12), [8, -8, -4.8]),
+        (
+            {"feature_extractor_type": "MobileViTFeatureExtractor", "crop_size": 8},
+            (8, 8),
+            [0.2, 0, 1],
+        ),
     ],
 )
-def test_pictures_follow_the_preprocessors_file(vision, tmp_path, saved, shape):
-    beside(
-        vision,
-        "preprocessor_config.json",
-        saved | {"image_mean": [0.5] * 3, "image_std": [0.25] * 3},
-    )
+def test_pictures_follow_the_preprocessors_file(vision, tmp_path, saved, shape, pixel):
+    beside(vision, "preprocessor_config.json", saved)
     batches = opened(vision, tmp_path / "photos/cat")
     assert batches[0].feeds["x"].shape == (1, 3, *shape)
-    assert batches[0].feeds["x"][0, :, 0, 0] == pytest.approx([2, -2, -1.2], abs=1e-5)
+    assert batches[0].feeds["x"][0, :, 0, 0] == pytest.approx(pixel, abs=1e-5)
     assert "preprocessor_config.json" in batches.remarks[0] and not batches.notes
-    assert opened(vision, tmp_path / "photos/cat", image={"std": 1})[0].feeds["x"].max() == 1
 
 
-@pytest.mark.parametrize("content", ["", "[1]", '{"size": "big"}', '{"size": {"longest": 3}}'])
-def test_a_damaged_preprocessors_file_is_named(vision, tmp_path, content):
+@pytest.mark.parametrize(
+    ("own", "shape", "pixel"),
+    [
+        ({"std": 1}, (8, 12), [1, 0, 0.2]),
+        ({"scale": 1}, (8, 12), [255, 0, 51]),
+        ({"resize": [4, 6]}, (4, 6), [8, -8, -4.8]),
+        ({"channel_order": "bgr"}, (8, 12), [-4.8, -8, 8]),
+        ({"preset": "yolo", "resize": [10, 20]}, (10, 20), [1, 0, 0.2]),
+    ],
+)
+def test_the_users_keys_win(vision, tmp_path, own, shape, pixel):
+    saved = processor("EfficientNet", size=SMALL, include_top=True)
+    beside(vision, "processor_config.json", {"image_processor": saved})
+    (fed,) = opened(vision, tmp_path / "photos/cat", image=own)[0].feeds["x"]
+    assert fed.shape == (3, *shape) and fed[:, 0, 0] == pytest.approx(pixel, abs=1e-4)
+
+
+def test_the_models_type_stands_in_for_the_processors_class(vision, tmp_path):
+    beside(vision, "preprocessor_config.json", {"size": 16})
+    beside(vision, "config.json", {"model_type": "vit"})
+    assert opened(vision, tmp_path / "photos/cat")[0].feeds["x"].shape == (1, 3, 16, 16)
+
+
+@pytest.mark.parametrize(
+    "content", ["", "[1]", '{"size": 16}', processor("ViT", size="big"), processor("Unknown")]
+)
+def test_a_processor_that_cannot_be_run_is_named(vision, tmp_path, content):
     beside(vision, "preprocessor_config.json", content)
     with pytest.raises(DataError, match=r"preprocessor_config\.json"):
         opened(vision, tmp_path / "photos")
+
+
+def test_code_beside_the_model_is_never_run(vision, tmp_path):
+    beside(vision, "own.py", f"open({str(tmp_path / 'ran')!r}, 'w')")
+    saved = processor("Own", auto_map={"AutoImageProcessor": "own.OwnImageProcessor"})
+    beside(vision, "preprocessor_config.json", saved)
+    with pytest.raises(DataError, match="both `resize` and `scale`"):
+        opened(vision, tmp_path / "photos")
+    batches = opened(vision, tmp_path / "photos/cat", image={"resize": [4, 4], "scale": 1})
+    assert "cannot be run" in batches.remarks[0] and not (tmp_path / "ran").exists()
 
 
 def test_a_letterbox_pads_with_grey_to_the_size_in_the_metadata(vision, tmp_path):
@@ -122,7 +166,7 @@ def test_the_tokenizer_beside_the_model_pads_on_its_own_side(language, tmp_path)
     beside(
         language,
         "tokenizer_config.json",
-        {"padding_side": "left", "eos_token": {"content": "</s>"}},
+        {"padding_side": "left", "eos_token": {"__type": "AddedToken", "content": "</s>"}},
     )
     batches = opened(language, text)
     assert batches[0].feeds["input_ids"].tolist() == [[3] * 10 + [1, 2]]
@@ -144,7 +188,15 @@ def test_json_lines(language, tmp_path, encoding):
     assert labels_in(batches) == [1, 0]
 
 
-@pytest.mark.parametrize("line", ['{"text": "cut', '{"body": "a"}', '{"text": 3}', "[" * 9999, "7"])
+def test_a_line_without_a_label_leaves_the_others_theirs(language, tmp_path):
+    (tmp_path / "text/a.jsonl").write_text('{"text": "good", "label": 1}\n{"text": "film"}')
+    batches = opened(language, tmp_path / "text")
+    assert labels_in(batches) == [1, -1] and "a.jsonl:2" in batches.notes[0]
+
+
+@pytest.mark.parametrize(
+    "line", ['{"text": "cut', '{"body": "a"}', '{"text": 3}', "[" * 9999, "7", '{"messages": "hi"}']
+)
 def test_a_damaged_json_line_is_named(language, tmp_path, line):
     (tmp_path / "text/a.jsonl").write_text(f'"good"\n{line}\n')
     with pytest.raises(DataError, match=r"a\.jsonl:2: "):

@@ -8,7 +8,6 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from quantcli.config.data import Data
-from quantcli.data import images
 from quantcli.data.open import notes_of, open_data
 from quantcli.runtime.samples import InputSpec
 from quantcli.system.errors import DataError
@@ -109,7 +108,7 @@ def test_settings_that_cannot_work_are_explained(tmp_path, image, words):
 
 
 def test_an_outsized_picture_is_refused(tmp_path, monkeypatch):
-    monkeypatch.setattr(images, "MAX_PIXELS", 15)
+    monkeypatch.setattr("quantcli.data.pictures.MAX_PIXELS", 15)
     with pytest.raises(DataError, match=r"a\.png.*over 15 pixels"):
         opened(pictures(tmp_path, "a.png"), RGB)
 

@@ -70,9 +70,44 @@ def test_a_table_gives_text_and_labels(folder, name, content):
     assert (fed(batches), labels_in(batches)) == ([[[1, 4, 5, 2]], [[6]]], [1, 0])
 
 
-def test_a_table_may_hold_pairs(folder):
-    (folder / "t.csv").write_text("sentence1,sentence2\ngood film,no\n")
-    assert fed(opened(folder / "t.csv", IDS)) == [[[1, 2, 6]]]
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("t.csv", "sentence1,sentence2\ngood film,no\n"),
+        ("t.tsv", "Passage\tQuery\nno\tgood film\n"),
+        ("t.jsonl", '{"query": "good film", "passage": "no"}'),
+    ],
+)
+def test_pairs_are_read_and_reported(folder, name, content):
+    (folder / name).write_text(content)
+    batches = opened(folder / name, IDS)
+    assert fed(batches) == [[[1, 2, 6]]] and "as a pair" in batches.remarks[0]
+
+
+def amend(folder, config, **keys):
+    saved = json.loads((folder / "tokenizer.json").read_text())
+    (folder / "tokenizer.json").write_text(json.dumps(saved | keys))
+    (folder / "tokenizer_config.json").write_text(json.dumps(config), "utf-8-sig")
+
+
+def test_a_length_that_was_left_in_the_tokenizer_does_not_cut_the_text(folder):
+    left = {"direction": "Right", "max_length": 2, "strategy": "LongestFirst", "stride": 0}
+    amend(folder, {"model_max_length": 3}, truncation=left)
+    assert fed(opened(folder, IDS))[0] == [[1, 2, 4]]
+
+
+def test_each_window_of_a_chat_or_a_text_starts_as_it_does(folder):
+    pieces = [{"SpecialToken": {"id": "no", "type_id": 0}}, {"Sequence": {"id": "A", "type_id": 0}}]
+    first = {"no": {"id": "no", "ids": [6], "tokens": ["no"]}}
+    opening = {"type": "TemplateProcessing", "single": pieces, "pair": pieces}
+    template = "no {% for turn in messages %}{{ turn.content }} , {% endfor %}"
+    amend(folder, {"chat_template": template}, post_processor=opening | {"special_tokens": first})
+    turns = [{"role": "user", "content": "good"}, {"role": "assistant", "content": "film"}]
+    (folder / "t.jsonl").write_text(json.dumps({"messages": turns}) + '\n"good , film ,"')
+    past = spec("past_key_values.0.key", "batch", 2, "past", 8)
+    batches = opened(folder / "t.jsonl", IDS, past, text={"max_length": 3})
+    assert fed(batches) == [[[6, 1, 4]], [[6, 2, 4]]] * 2
+    assert "chat template" in batches.remarks[0]
 
 
 @pytest.mark.parametrize(
@@ -85,6 +120,8 @@ def test_a_table_may_hold_pairs(folder):
         ("t.csv", b'text,label\n"good,1\nno,0', r"t\.csv:2: not valid CSV"),
         ("t.csv", b"text,label\n,1", r"t\.csv:2: the text is empty"),
         ("t.csv", b"text,label\nno,1\nTotal,1", "row of totals"),
+        ("t.csv", b"text,label\nno,3.8", "remove or rename"),
+        ("0.jsonl", b'{"messages": [{"role": "user"}]}', "no chat template"),
         ("tokenizer.json", b"[]", "is not a tokenizer"),
     ],
 )
@@ -99,7 +136,7 @@ def test_what_text_needs_is_named(folder, monkeypatch):
         opened(folder, IDS, spec("pixels", "batch", 3))
     with pytest.raises(DataError, match="needs a tokenizer"):
         opened(folder, IDS, text={"tokenizer": folder / "none.json"})
-    monkeypatch.setitem(sys.modules, "tokenizers", None)
+    monkeypatch.setitem(sys.modules, "transformers", None)
     with pytest.raises(DataError, match=r"\.\[text\]"):
         opened(folder, IDS)
 

@@ -103,13 +103,13 @@ def test_a_ruined_state_that_was_not_fed_back_fails(tmp_path):
     assert failures(report) == [("floor", "state_out")]
 
 
-def test_an_output_whose_length_changes_is_unchecked(tmp_path):
+def test_an_output_whose_length_keeps_changing_fails(tmp_path):
     net = Net()
     z = net.op("Reshape", net.dense(net.input("x", ["batch", 32]), 32, 512), net.const([-1]))
     net.op("Compress", z, net.op("Greater", z, net.const(0.0)), out="y")
     net.graph.output.append(describe("y", ["length"]))
     result = quantcli.calibrate(net.save(tmp_path), X, tmp_path / "q.onnx", effort="fast")
-    assert result.output is None and "NOT CHECKED: y" in result.report.alerts[0]
+    assert result.output is None and "a typical sample of y is at 0.0 dB" in result.report.alerts[0]
 
 
 def test_a_result_that_is_larger_fails_whatever_the_gates(tmp_path):

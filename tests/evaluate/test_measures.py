@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from quantcli.evaluate.bootstrap import Sums
-from quantcli.model.outputs import Recording, as_array
+from quantcli.model.outputs import Recording, Results
 from tests.evaluate.replay import drift_of, output_of
 from tests.nets import sqnr_db
 
@@ -125,7 +125,7 @@ def test_sequences_and_strings_survive_a_recording():
         "words": np.array(["é", "bc"], object),
         "absent": None,
     }
-    recording = Recording([{name: as_array(value) for name, value in raw.items()}] * 2)
+    recording = Recording([Results(raw)] * 2)
     for _ in range(2):
         for outputs in recording:
             assert outputs["rows"].tolist() == [[1, 1], [0, 0]]
@@ -135,7 +135,7 @@ def test_sequences_and_strings_survive_a_recording():
 
 def test_a_recording_holds_one_batch_in_memory():
     tracemalloc.start()
-    recording = Recording({"y": np.full(1 << 18, i, "f4")} for i in range(20))
+    recording = Recording(Results({"y": np.full(1 << 18, i, "f4")}) for i in range(20))
     assert [outputs["y"][0] for outputs in recording] == list(range(20))
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()

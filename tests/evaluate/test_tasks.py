@@ -40,6 +40,37 @@ def test_boxes_are_suppressed_and_then_matched_within_their_class():
     assert "only 2 boxes" in found.problem
 
 
+def test_boxes_are_capped_only_after_suppression():
+    def crowd(objects):
+        """Ten anchors find each object, and the surest come first."""
+        rows, number = np.zeros((1000, 6)), np.arange(1000) // 10
+        rows[:, 0], rows[:, 1], rows[:, 2:4] = 30 * (number % 10), 30 * (number // 10), 20
+        rows[:, 4] = np.where(number < objects, 0.9 - number / 250, 0)
+        return rows.T[None]
+
+    found = judged("detection", crowd(60), crowd(30))
+    assert (found.kept, found.lost, found.new) == (30, 30, 0)
+
+
+def test_a_ranking_counts_the_pairs_that_keep_their_order():
+    assert judged("ranking", [[-9], [-8], [-7], [-6]], [[1], [3], [2], [4]]).agreement == 5 / 6
+    assert judged("ranking", [[1], [1], [2]], [[0], [5], [5]]).agreement == 0.75
+    assert "same score" in judged("ranking", [[1], [1]], [[1], [2]]).problem
+
+
+def test_speech_is_judged_by_its_spectrum_and_length_and_not_its_phase():
+    wave = np.random.default_rng(0).normal(0, 0.1, (2, 20_000))
+    found = judged("speech", wave, wave * [[-1], [2]])
+    assert (found.agreement, found.mel_distance_db) == pytest.approx((0.5, 6.02 / 2), abs=0.01)
+    found = judged("speech", wave, np.hstack([wave, wave[:, :2000]]))
+    assert (found.agreement, found.length_change) == pytest.approx((0, 0.1))
+
+
+def test_vectors_that_are_all_mirrored_no_longer_fit_the_originals_index():
+    want = np.random.default_rng(0).normal(size=(64, 32))
+    assert judged("embedding", want, want * np.resize([1, -1], 32)).agreement < 0.3
+
+
 def test_masks_give_their_iou():
     want, got = np.zeros((2, 1, 1, 8, 8))
     want[..., :4, :], got[..., 1:5, :] = 1, 1

@@ -39,10 +39,37 @@ def test_sound_data_and_a_sound_model_give_no_warning(calibrate, x):
 def test_copies_give_the_model_of_the_samples_that_they_copy(calibrate, x, tmp_path):
     once = calibrate(x[:64]).drift
     content = (tmp_path / "q.onnx").read_bytes()
-    jitter = 1 + 0.003 * np.random.default_rng(1).standard_normal((448, 32))
-    for copies in (np.tile(x[:64], (7, 1)), np.tile(x[:64], (7, 1)) * jitter):
-        assert calibrate(np.vstack([x[:64], copies])).drift.samples == once.samples == 16
-        assert len((tmp_path / "q.onnx").read_bytes()) == len(content)
+    assert calibrate(np.tile(x[:64], (8, 1))).drift.samples == once.samples == 16
+    assert (tmp_path / "q.onnx").read_bytes() == content
+
+
+def test_near_copies_are_all_used_but_count_once_and_stay_on_one_side(calibrate, x):
+    jitter = 1 + 0.003 * np.random.default_rng(1).standard_normal((512, 32))
+    report = calibrate(np.tile(x[:64], (8, 1)) * jitter, effort="fast")
+    assert (report.calibration.samples, report.drift.samples) == (384, 128)
+    assert report.drift.independent == 16
+
+
+@pytest.mark.parametrize(("dtype", "padding"), [("i8", 1), ("i8", 0), ("f4", -1.5), ("f4", 500)])
+@pytest.mark.parametrize("length", [128, 4096])
+def test_padding_does_not_make_samples_alike(dtype, padding, length):
+    rng, rows = np.random.default_rng(0), np.full((128, length), padding, dtype)
+    for row, used in zip(rows, rng.integers(length // 24, length // 6, 128), strict=True):
+        row[:used] = rng.integers(2, 200, used) if dtype == "i8" else rng.normal(size=used)
+    sketches = Sketches([Batch({"x": rows}, 128, "")])
+    assert len(set(sketches.exact_copies())) == 128
+    assert sketches.independent(by_length=False) >= (128 if dtype == "i8" else 8)
+
+
+def test_samples_that_differ_only_in_a_shared_input_are_no_copies(x):
+    batches = [Batch({"x": x[:4], "gain": np.float32(gain)}, 4, "") for gain in (1, 2, 1)]
+    assert Sketches(batches).exact_copies().tolist() == [*range(8), *range(4)]
+
+
+def test_near_copies_are_sought_only_among_the_first_samples(x, monkeypatch):
+    monkeypatch.setattr("quantcli.data.likeness._MOST_COMPARED", 64)
+    rows = np.vstack([x[:32], x[:32] * 1.0001, x[:32] * 1.0002, x[:32]])
+    assert Sketches([Batch({"x": rows}, 128, "")]).independent() == 64
 
 
 def test_what_counts_as_independent(x):

@@ -16,7 +16,11 @@ from quantcli.evaluate.tasks.evidence import (
 from quantcli.model.outputs import Outputs
 from quantcli.numerics.arrays import Array
 
+ULTRALYTICS_TASKS = ("detect", "segment", "pose", "obb")
 _FEWEST_ANCHORS = 16
+_LEAST_SCORE = 0.25
+
+Pair = tuple[Array, Array]
 
 
 @dataclass(frozen=True)
@@ -36,11 +40,59 @@ class Form:
     reason: str
     outputs: tuple[str, ...]
     read: Callable[[Outputs], Iterator[Boxes]]
-    threshold: float = 0.25
+    threshold: float = _LEAST_SCORE
+    # Of two models' output, what stands beside the boxes: keypoints, angles or mask weights.
+    rest: Callable[[Array, Array], Pair] | None = None
+    # Whether the order of the rows follows from their scores.
+    is_picked: bool = False
+    # Where the layout is stated.
+    source: str | None = None
 
 
 def form_of(evidence: Evidence) -> Form | None:
-    return _picked_apart(evidence) or _picked_rows(evidence) or _pair(evidence) or _head(evidence)
+    forms = (find(evidence) for find in (_ultralytics, _picked_apart, _picked_rows, _pair, _head))
+    return next(filter(None, forms), None)
+
+
+def _ultralytics(evidence: Evidence) -> Form | None:
+    """Their metadata has the task, the classes, and whether the graph picks the boxes."""
+    metadata = evidence.model.metadata_props
+    name, x = next(iter(evidence.results.items()))
+    if metadata.get("task") not in ULTRALYTICS_TASKS or x.ndim != 3 or x.dtype.kind != "f":
+        return None
+    reason, source = f"{name} holds its boxes", "Their layout is that in Ultralytics' metadata."
+    classes, has_nms = len(evidence.classes), "'nms': True" in metadata.get("args", "")
+    if metadata.get("end2end") == "True" or has_nms or name in evidence.picked:
+        if x.shape[2] < 6:
+            return None
+        # Each row has a box, its score, its class, and then whatever the task adds.
+        read = partial(_rows, name, 0, 4, 5, metadata["task"] != "obb", False)
+        rest = _beside_picked_boxes if x.shape[2] > 6 else None
+        return Form(reason, (name,), read, rest=rest, is_picked=True, source=source)
+    # RT-DETR has a row for each query, where YOLO has a column for each anchor.
+    flip = x.shape[2] != 4 + classes
+    width = x.shape[1 if flip else 2]
+    if (
+        not classes
+        or width < 4 + classes
+        or (metadata["task"] == "detect") != (width == 4 + classes)
+    ):
+        return None
+    read = partial(_anchors, name, flip, 4 + classes, False, False)
+    rest = partial(_columns_from, 4 + classes, flip) if width > 4 + classes else None
+    return Form(reason, (name,), read, rest=rest, is_picked=not flip, source=source)
+
+
+def _columns_from(start: int, flip: bool, want: Array, got: Array) -> Pair:
+    return (want[:, start:], got[:, start:]) if flip else (want[..., start:], got[..., start:])
+
+
+def _beside_picked_boxes(want: Array, got: Array) -> Pair:
+    """The rows under the threshold only fill the list, and differ from model to model."""
+    if want.shape != got.shape:
+        return want[..., 6:], got[..., 6:]
+    found = want[..., 4] > _LEAST_SCORE
+    return want[found][:, 6:], got[found][:, 6:]
 
 
 def _is_cornered(boxes: Array) -> bool:
@@ -73,7 +125,9 @@ def _head(evidence: Evidence) -> Form | None:
         objectness = best > max(0.05, 4 * float(np.median(rows[..., 4])))
         cornered = _is_cornered(rows)
         reason = f"{name} has a box and {end - 4 - objectness} class scores for each anchor"
-        return Form(reason, (name,), partial(_anchors, name, flip, end, objectness, cornered))
+        rest = partial(_columns_from, end, flip) if end < rows.shape[2] else None
+        read = partial(_anchors, name, flip, end, objectness, cornered)
+        return Form(reason, (name,), read, rest=rest)
     return None
 
 
@@ -95,7 +149,10 @@ def _pair(evidence: Evidence) -> Form | None:
         return None
     boxes, shape = fours[0], every[fours[0]].shape[:2]
     name = next((k for k, x in every.items() if k != boxes and x.shape[:2] == shape), None)
-    if name is None or not (evidence.forced or evidence.has_picture or "box" in boxes.lower()):
+    if name is None:
+        return None
+    has_scores = evidence.has_picture and is_probability(every[name])
+    if not (evidence.forced or has_scores or "box" in boxes.lower()):
         return None
     x, cornered = every[name], _is_cornered(every[boxes])
     given, best = is_probability(x), x.argmax(2)
@@ -112,7 +169,7 @@ def _pair(evidence: Evidence) -> Form | None:
             yield Boxes(_corners(corners, cornered), scores)
 
     reason = f"{boxes} holds boxes, and {name} their class scores"
-    return Form(reason, (boxes, name), read, 0.5 if softmax else 0.25)
+    return Form(reason, (boxes, name), read, 0.5 if softmax else _LEAST_SCORE)
 
 
 def _picked_apart(evidence: Evidence) -> Form | None:
@@ -168,10 +225,14 @@ def _picked_rows(evidence: Evidence) -> Form | None:
             return Form(reason, (name,), partial(_indices, name))
         listed = by or (evidence.forced and x.ndim == 2)
         if listed and x.dtype.kind == "f" and width in (5, 6, 7):
-            box, score, kind = _columns(x.reshape(-1, width))
-            if _are_boxes(x[..., box : box + 4]):
-                cornered = _is_cornered(x[..., box : box + 4])
-                return Form(reason, (name,), partial(_rows, name, box, score, kind, cornered))
+            rows = x.reshape(-1, width)
+            box, score, kind = _columns(rows)
+            whole = rows[:, [i for i in (kind, 0 if width == 7 else None) if i is not None]]
+            fits = not len(rows) or (is_probability(rows[:, score]) and not (whole % 1).any())
+            if (fits or evidence.forced) and _are_boxes(rows[:, box : box + 4]):
+                cornered = _is_cornered(rows[:, box : box + 4])
+                read = partial(_rows, name, box, score, kind, cornered, width == 7)
+                return Form(reason, (name,), read)
     return None
 
 
@@ -187,12 +248,18 @@ def _columns(rows: Array) -> tuple[int, int, int | None]:
 
 
 def _rows(
-    name: str, box: int, score: int, kind: int | None, cornered: bool, outputs: Outputs
+    name: str,
+    box: int,
+    score: int,
+    kind: int | None,
+    cornered: bool,
+    numbered: bool,
+    outputs: Outputs,
 ) -> Iterator[Boxes]:
     x = outputs[name]
     for rows in x if x.ndim == 3 else [x]:
         corners = _corners(rows[:, box : box + 4], cornered)
-        if rows.shape[1] == 7:  # the samples of a batch, moved so that their boxes cannot meet
+        if numbered:  # the samples of a batch, moved so that their boxes cannot meet
             corners = corners + rows[:, :1].astype(np.float64) * 1e6
         classes = np.zeros(len(rows), int) if kind is None else rows[:, kind].astype(int)
         yield Boxes(corners, rows[:, score, None], classes)

@@ -22,10 +22,9 @@ from quantcli.numerics.arrays import Array
 from quantcli.numerics.masks import without_masks
 from quantcli.runtime.samples import Batch
 
-_NAMED = re.compile("logit|prob|score|class|softmax|label", re.IGNORECASE)
+_NAMED = re.compile("logit|prob|class|softmax|label", re.IGNORECASE)
 _FEATURES = re.compile("embed|hidden|feat|pool|box", re.IGNORECASE)
-# Feature vectors are nearly always a multiple of this wide, and lists of classes hardly ever.
-_FEATURE_WIDTHS = 64
+_ARCHITECTURES = ("Classification", "ClassificationWithTeacher", "ForMultipleChoice")
 _LEAST_PROBABILITY = 1e-6
 _ENOUGH = 16
 
@@ -44,6 +43,17 @@ class Classification(Task):
         self.measure = {"labels": "same labels", "binary": "same decision"}.get(form, "same top-1")
         if form == "binary":
             self.threshold = 0.5 if self._probabilities else 0.0
+        # Each user has a threshold of their own, and a rare event hardly shows in the decisions.
+        self.replaces_measure = form in ("top1", "ids")
+
+    @classmethod
+    def stated_by(cls, evidence: Evidence) -> str | None:
+        kind = evidence.stated.architecture(*_ARCHITECTURES)
+        if kind and "logits" in evidence.results and _problem_type(evidence) != "regression":
+            return f"config.json names it a {kind}"
+        if evidence.model.metadata_props.get("task") == "classify":
+            return "its metadata has the task classify"
+        return None
 
     @classmethod
     def recognise(cls, evidence: Evidence) -> Self | None:
@@ -51,14 +61,7 @@ class Classification(Task):
             if name not in evidence.picked and (found := _scores(evidence, name, x)):
                 return cls(evidence, found[0], name, found[1])
         for name, x in evidence.results.items():
-            chosen = evidence.ends_in(
-                name, "ArgMax", "TopK", "LinearClassifier", "Greater", within=3
-            )
-            if (
-                x.dtype.kind != "f"
-                and x.ndim <= 2
-                and (chosen or evidence.forced or _NAMED.search(name))
-            ):
+            if x.dtype.kind != "f" and x.ndim <= 2 and x.size and _are_classes(evidence, name):
                 return cls(evidence, f"{name} holds classes", name, "ids")
         return None
 
@@ -66,7 +69,7 @@ class Classification(Task):
         """For each sample, [positions, classes]."""
         x = outputs[self.outputs[0]]
         if self._form == "ids":  # of a TopK, the first
-            x = x.reshape(len(x) if x.ndim else 1, -1)
+            x = x.reshape(len(x) if x.ndim and x.size else 1, -1)
             return list(x[:, :1, None] if self.unordered else x[..., None])
         if x.ndim == 3 and x.shape[2] > 1:
             return [rows[kept] for rows, kept in zip(x, unpadded(batch, x.shape), strict=True)]
@@ -127,38 +130,62 @@ class Classification(Task):
         return [signal_and_noise(a, b)]
 
 
+def _are_classes(evidence: Evidence, name: str) -> bool:
+    if evidence.ends_in(name, "NonZero", "Compress", "Unique", within=4):  # a list of places
+        return False
+    is_chosen = evidence.ends_in(name, "ArgMax", "TopK", "LinearClassifier", "Greater", within=3)
+    return bool(is_chosen or evidence.forced or _NAMED.search(name))
+
+
+def _problem_type(evidence: Evidence) -> Any:
+    return evidence.stated.config.get("problem_type")
+
+
 def _scores(evidence: Evidence, name: str, x: Array) -> tuple[str, str] | None:
     """The reason for taking `x` for class scores, and their form."""
-    tokens = evidence.batch.feeds[evidence.tokens].shape if evidence.tokens else None
-    by_token = x.ndim == 3 and (x.shape[:2] == tokens or evidence.forced)
-    if not by_token and any(size > 1 for size in x.shape[2:]):
+    if (width := _class_count(evidence, x)) is None:
         return None
-    width = (
-        x.shape[-1]
-        if by_token
-        else x[0].size
-        if x.ndim > 1 or len(x) == evidence.batch.size
-        else len(x)
-    )
+    if _problem_type(evidence) == "regression" and not evidence.forced:
+        return None
+    sign = _sign_of_classes(evidence, name, width)
     if is_probability(x) and evidence.ends_in(name, "Sigmoid", within=2):
-        return f"{name} ends in a Sigmoid", "binary" if width == 1 else "labels"
-    named = _NAMED.search(name) and not _FEATURES.search(name)
+        # A Sigmoid also bounds coordinates and levels, so it takes a second sign.
+        if width == 1 and evidence.states and not sign:
+            sign = f"{name} is one score for each frame of a stream"
+        form = "binary" if width == 1 else "labels"
+        return (f"{sign}, from a Sigmoid", form) if sign else None
     if width == 1:
-        said = re.search("logit|prob", name, re.IGNORECASE) or evidence.forced
-        return (f"{name} is one score", "binary") if said else None
-    if (last := evidence.ends_in(name, "Softmax", "LogSoftmax")) or sums_to_one(
-        x.reshape(-1, width)
-    ):
-        return f"{name} ends in a {last}" if last else f"{name} sums to one", "top1"
-    if named or evidence.forced:
-        return f"{name} has a score for each of {width:,} classes", "top1"
-    if _FEATURES.search(name) or not evidence.ends_in(name, "Gemm", "MatMul", "Conv", within=2):
+        is_named = re.search("logit|prob", name, re.IGNORECASE) or evidence.forced
+        return (f"{name} is one score", "binary") if is_named else None
+    if last := evidence.ends_in(name, "Softmax", "LogSoftmax"):
+        return f"{name} ends in a {last}", "top1"
+    if sums_to_one(x.reshape(-1, width)):
+        return f"{name} sums to one", "top1"
+    is_multiple = _problem_type(evidence) == "multi_label_classification"
+    return (sign, "labels" if is_multiple else "top1") if sign else None
+
+
+def _class_count(evidence: Evidence, x: Array) -> int | None:
+    """None unless it has one row of scores for each sample or each token."""
+    tokens = evidence.batch.feeds[evidence.tokens].shape if evidence.tokens else None
+    if x.ndim == 3 and (x.shape[:2] == tokens or (evidence.forced and x.shape[2] > 1)):
+        return int(x.shape[2])
+    if any(size > 1 for size in x.shape[2:]):
         return None
-    labels = evidence.batch.labels
+    # One score for each token or anchor is no list of classes.
+    if (x.shape == tokens or x.ndim == 3) and x[0].size > 1 and not evidence.forced:
+        return None
+    return int(x[0].size if x.ndim > 1 or len(x) == evidence.batch.size else len(x))
+
+
+def _sign_of_classes(evidence: Evidence, name: str, width: int) -> str | None:
+    if evidence.forced or (_NAMED.search(name) and not _FEATURES.search(name)):
+        return f"{name} is named as the scores of {'one class' if width == 1 else 'classes'}"
+    if _FEATURES.search(name):
+        return None
     if len(evidence.classes) == width:
-        return f"the model names the {width:,} classes of {name}", "top1"
-    if labels is not None and labels.dtype.kind in "iu" and labels.max(initial=0) <= width:
-        return f"the data has labels for the {width:,} values of {name}", "top1"
-    if evidence.has_picture and width % _FEATURE_WIDTHS and width > 4:
-        return f"a last layer turns a picture into {width:,} scores", "top1"
+        return f"the model names the {width:,} classes of {name}"
+    labels = evidence.batch.labels
+    if labels is not None and labels.dtype.kind in "biu" and labels.max(initial=0) <= width:
+        return f"the data has labels for the {width:,} values of {name}"
     return None

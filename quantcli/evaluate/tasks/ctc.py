@@ -33,10 +33,15 @@ class Ctc(Task):
         self.classes = ("", *letters.split("\n"), " ") if letters else self.classes
 
     @classmethod
+    def stated_by(cls, evidence: Evidence) -> str | None:
+        kind = evidence.stated.architecture("ForCTC")
+        return f"config.json names it a {kind}" if kind and "logits" in evidence.results else None
+
+    @classmethod
     def recognise(cls, evidence: Evidence) -> Self | None:
         for name, x in evidence.floats(3):
             best = x.argmax(2)
-            blank = max((0, x.shape[2] - 1), key=lambda symbol: (best == symbol).sum())
+            blank, source = _blank(evidence, x)
             large = max(x.shape[:2]) >= _FEWEST_FRAMES and x.shape[2] >= _FEWEST_SYMBOLS
             scores = evidence.ends_in(name, "Softmax", "LogSoftmax") or evidence.ends_in(
                 name, "Gemm", "MatMul", within=2
@@ -44,7 +49,9 @@ class Ctc(Task):
             mostly_blank = (best == blank).mean() >= _BLANK_SHARE
             if evidence.forced or (large and scores and mostly_blank and not evidence.tokens):
                 reason = f"{name} scores {x.shape[2]:,} symbols in each frame, and many are blank"
-                return cls(evidence, reason, name, blank)
+                task = cls(evidence, reason, name, blank)
+                task.sources.append(f"Its blank is symbol {blank}, {source}.")
+                return task
         return None
 
     def _lines(self, outputs: Outputs) -> Iterator[list[int]]:
@@ -75,6 +82,16 @@ class Ctc(Task):
 
     def _softened(self, x: Array) -> Array:
         return x if self._probabilities else np.exp(log_softmax(x))
+
+
+def _blank(evidence: Evidence, x: Array) -> tuple[int, str]:
+    """The symbol for nothing, and how that is known."""
+    stated = evidence.stated.config.get("pad_token_id")
+    if type(stated) is int and 0 <= stated < x.shape[2]:
+        return stated, "the pad_token_id in config.json"
+    best = x.argmax(2)
+    blank = max((0, x.shape[2] - 1), key=lambda symbol: (best == symbol).sum())
+    return blank, "the more frequent of the first and the last"
 
 
 def edits(first: Sequence[Any], second: Sequence[Any]) -> int:

@@ -9,7 +9,7 @@ import numpy as np
 from quantcli.evaluate.bootstrap import Sums
 from quantcli.evaluate.record import Answer
 from quantcli.evaluate.rows import matched_rows
-from quantcli.evaluate.tasks.boxes import Boxes, Form, form_of
+from quantcli.evaluate.tasks.boxes import ULTRALYTICS_TASKS, Boxes, Form, form_of
 from quantcli.evaluate.tasks.evidence import Evidence, picture_in
 from quantcli.evaluate.tasks.task import Finding, Loss, Task, Usage, hellinger
 from quantcli.model.outputs import Outputs
@@ -31,25 +31,38 @@ class Detection(Task):
     def __init__(self, evidence: Evidence, form: Form) -> None:
         super().__init__(evidence, form.reason, *form.outputs)
         self._form = form
-        if len(form.outputs) > 1 and evidence.has("TopK"):  # which may have picked the queries
+        if form.is_picked or (len(form.outputs) > 1 and evidence.has("TopK")):  # as for queries
             self.unordered = tuple(dict.fromkeys((*form.outputs, *self.unordered)))
+        self.partly_read = form.outputs if form.rest else ()
+        self.sources += [form.source] if form.source else []
+
+    @classmethod
+    def stated_by(cls, evidence: Evidence) -> str | None:
+        if kind := evidence.stated.architecture("ForObjectDetection"):
+            return f"config.json names it a {kind}"
+        task = evidence.model.metadata_props.get("task")
+        return f"its metadata has the task {task}" if task in ULTRALYTICS_TASKS else None
 
     @classmethod
     def recognise(cls, evidence: Evidence) -> Self | None:
         return cls(evidence, form) if (form := form_of(evidence)) else None
 
+    def unread(self, name: str, want: Array, got: Array) -> tuple[Array, Array] | None:
+        if name not in self.outputs:
+            return want, got
+        return self._form.rest(want, got) if self._form.rest else None
+
     def _found(self, boxes: Boxes) -> Array:
         """Rows of (corners, score, class), the surest first."""
         scores = boxes.scores.max(1)
         classes = boxes.scores.argmax(1) if boxes.classes is None else boxes.classes
-        count = min(int((scores > self._form.threshold).sum()), _MOST_BOXES)
-        order = np.argsort(-scores, kind="stable")[:count]
-        rows = np.column_stack([boxes.corners[order], scores[order], classes[order]]).astype(float)
-        overlaps, kept = _overlaps(rows, rows), list[int]()
-        for index in range(count):
-            if overlaps[index, kept].max(initial=0) < _SUPPRESSING_IOU:
-                kept.append(index)
-        return np.asarray(rows[kept])
+        order = np.argsort(-scores, kind="stable")[: (scores > self._form.threshold).sum()]
+        left = np.column_stack([boxes.corners[order], scores[order], classes[order]]).astype(float)
+        kept = list[Array]()
+        while len(left) and len(kept) < _MOST_BOXES:
+            kept.append(left[0])
+            left = left[1:][_overlaps(left[:1], left[1:])[0] < _SUPPRESSING_IOU]
+        return np.reshape(kept, (-1, 6))
 
     def findings(self, want: Outputs, got: Outputs, batch: Batch) -> Iterator[Finding]:
         pairs = zip(self._form.read(want), self._form.read(got), strict=False)

@@ -1,7 +1,7 @@
 """Embeddings: the same direction for each sample's vector, and the same nearest neighbours."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any, Self
 
@@ -19,12 +19,35 @@ _NEIGHBOURS = 5
 _NARROWEST = 8
 # The first that an output's name fits decides which output is the embedding.
 _NAMES = ("sentence_embed", "embed", "last_hidden", "hidden", "feat", "pool")
+# By sentence-transformers' names. Each takes the [tokens, width] of one text, without padding.
+_POOLINGS: dict[str, Callable[[Array], Array]] = {
+    "mean": lambda rows: rows.mean(0),
+    "cls": lambda rows: rows[0],
+    "lasttoken": lambda rows: rows[-1],
+    "max": lambda rows: rows.max(0),
+    "weightedmean": lambda rows: np.average(rows, 0, np.arange(1, len(rows) + 1)),
+}
 
 
 class Embedding(Task):
     name, needs = "embedding", "vectors of [samples, width] or [samples, tokens, width]"
     measure, least_agreement = "nearest neighbours kept", 0.8
     quotes_data = False
+
+    def __init__(self, evidence: Evidence, reason: str, output: str) -> None:
+        super().__init__(evidence, reason, output)
+        self._modes = ["mean"]
+        if evidence.results[output].ndim == 3:
+            modes, source = evidence.stated.pooling or ([], "")
+            if known := [mode for mode in modes if mode in _POOLINGS]:
+                self._modes = known
+                self.sources.append(f"Its pooling is {' and '.join(known)}, as {source} says.")
+            else:
+                self.sources.append("Its tokens are averaged, since no file states a pooling.")
+
+    @classmethod
+    def stated_by(cls, evidence: Evidence) -> str | None:
+        return "modules.json lists a Pooling module" if evidence.stated.pooling else None
 
     @classmethod
     def recognise(cls, evidence: Evidence) -> Self | None:
@@ -40,7 +63,9 @@ class Embedding(Task):
     def _pooled(self, outputs: Outputs, batch: Batch) -> Array:
         x = outputs[self.outputs[0]].astype(np.float64)
         if x.ndim == 3:
-            x = (x * unpadded(batch, x.shape)[..., None]).sum(1)
+            masks = zip(x, unpadded(batch, x.shape), strict=True)
+            texts = [rows[kept] if kept.any() else rows for rows, kept in masks]
+            x = np.hstack([[_POOLINGS[mode](rows) for rows in texts] for mode in self._modes])
         return np.asarray(x / np.maximum(np.linalg.norm(x, axis=1, keepdims=True), 1e-300))
 
     def findings(self, want: Outputs, got: Outputs, batch: Batch) -> Iterator[Finding]:
@@ -57,11 +82,11 @@ class Embedding(Task):
         if (neighbours := min(_NEIGHBOURS, (len(details) - 1) // 3)) < 1:
             problem = "it takes four samples to compare their neighbours"
             return found | {"agreement": None, "interval": None, "problem": problem}
-        before, after = (x @ x.T - 3 * np.eye(len(x), dtype="f4") for x in np.stack(details, 1))
-        nearest = np.argpartition(after, -neighbours, axis=1)[:, -neighbours:]
-        # Judged by similarity and not by index, so that swapping two equal samples is no loss.
-        needed = np.partition(before, -neighbours, axis=1)[:, -neighbours, None] - 1e-6
-        shares = (np.take_along_axis(before, nearest, 1) >= needed).mean(1)
+        originals, changed = np.stack(details, 1)
+        before = _similarities(originals, originals)
+        # A search is among the candidate's vectors, or in an index that the original has made.
+        searches = (_similarities(changed, index) for index in (changed, originals))
+        shares = min((_kept(before, after, neighbours) for after in searches), key=np.sum)
         kept = Sums(2)
         kept.add(np.stack([shares, np.ones_like(shares)], 1))
         return found | {"agreement": shares.mean(), "interval": kept.interval(np.divide, seed)}
@@ -74,6 +99,18 @@ class Embedding(Task):
             kept = unpadded(batch, a.shape)
             rows.append(signal_and_noise(a[kept], b[kept]))
         return rows
+
+
+def _similarities(queries: Array, index: Array) -> Array:
+    """No sample is its own neighbour."""
+    return np.asarray(queries @ index.T - 3 * np.eye(len(index), dtype=np.float32))
+
+
+def _kept(before: Array, after: Array, neighbours: int) -> Array:
+    """Judged by similarity and not by index, so that swapping two equal samples is no loss."""
+    nearest = np.argpartition(after, -neighbours, axis=1)[:, -neighbours:]
+    needed = np.partition(before, -neighbours, axis=1)[:, -neighbours, None] - 1e-6
+    return np.asarray((np.take_along_axis(before, nearest, 1) >= needed).mean(1))
 
 
 def _answers(cosine: float) -> tuple[Answer, Answer]:

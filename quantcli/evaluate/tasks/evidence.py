@@ -1,12 +1,14 @@
-"""What a task is recognised by: the graph, and what the original made of one batch."""
+"""What a task is recognised by: the model's files, its graph, and its outputs for one batch."""
 
+import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 import numpy as np
 import onnx_ir as ir
 
+from quantcli.evaluate.tasks.stated import Stated
 from quantcli.graph.edit import is_constant, is_op, subgraphs
 from quantcli.graph.layers import constant_origins
 from quantcli.graph.metadata import class_names
@@ -28,11 +30,12 @@ _SMALLEST_SIDE = 8
 
 @dataclass(frozen=True)
 class Evidence:
-    """With `forced`, the user has named the task, and only the outputs' shapes have to suit it."""
+    """With `forced`, the task is known, and only the outputs' shapes have to suit it."""
 
     model: ir.Model
     batch: Batch
     outputs: Outputs
+    stated: Stated = field(default_factory=Stated)
     forced: bool = False
 
     @cached_property
@@ -50,6 +53,9 @@ class Evidence:
 
     @cached_property
     def classes(self) -> tuple[str, ...]:
+        names = self.stated.config.get("id2label")
+        if isinstance(names, dict) and all(str(n) in names for n in range(len(names))):
+            return class_names(self.model) or tuple(str(names[str(n)]) for n in range(len(names)))
         return class_names(self.model)
 
     @property
@@ -76,6 +82,11 @@ class Evidence:
     def ends_in(self, name: str, *op_types: str, within: int = 1) -> str | None:
         return next((op for op in self.ending(name)[:within] if op in op_types), None)
 
+    def has_scores(self, name: str) -> bool:
+        """Whether some of an output's values may come straight from a Sigmoid or a Softmax."""
+        last = self.ends_in(name, "Sigmoid", "Softmax", within=2)
+        return bool(last or (self.ends_in(name, "Concat") and self.has("Sigmoid", "Softmax")))
+
     def has(self, *op_types: str) -> bool:
         return any(node.op_type in op_types for node in self.model.graph.all_nodes())
 
@@ -98,17 +109,20 @@ class Evidence:
         read = (
             x for node in nodes if node.op_type in _LOOKUPS for x in node.inputs if x in origins
         )
-        shapes = (
-            tensor.shape.numpy()
-            for x in read
-            if (tensor := origins[x].stored.const_value) is not None
-        )
-        # A table that a head shares may be stored transposed.
-        return {size for shape in shapes if len(shape) == 2 for size in (shape[0], max(shape))}
+        tensors = (origins[x].stored.const_value for x in read)
+        shapes = [x.shape.numpy() for x in tensors if x is not None and len(x.shape) == 2]
+        # The largest table may be shared with a head, and then be stored transposed.
+        largest = max(shapes, key=math.prod, default=())
+        return {shape[0] for shape in shapes} | ({max(largest)} if largest else set())
 
 
 def is_probability(x: Array) -> bool:
     return bool(x.size and x.min() >= 0 and x.max() <= 1 + 1e-3)
+
+
+def is_mostly_sure(x: Array) -> bool:
+    """Whether these are scores of which nearly all are near 0 or 1."""
+    return is_probability(x) and bool(((x > 0.05) & (x < 0.95)).mean() <= 0.1)
 
 
 def sums_to_one(x: Array, axis: int = -1) -> bool:

@@ -25,6 +25,10 @@ class Generation(LanguageModel):
         self._ids = None  # any that are fed are the encoder's
 
     @classmethod
+    def stated_by(cls, evidence: Evidence) -> str | None:
+        return None
+
+    @classmethod
     def recognise(cls, evidence: Evidence) -> Self | None:
         if not isinstance(evidence.outputs, Generated):
             return None

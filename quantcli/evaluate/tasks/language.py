@@ -44,6 +44,11 @@ class LanguageModel(Task):
         self._has_free_length = not any(isinstance(shape[-1], int) for shape in shapes)
 
     @classmethod
+    def stated_by(cls, evidence: Evidence) -> str | None:
+        kind = evidence.stated.architecture("ForCausalLM", "LMHeadModel", "ForMaskedLM")
+        return f"config.json names it a {kind}" if kind and "logits" in evidence.results else None
+
+    @classmethod
     def recognise(cls, evidence: Evidence) -> Self | None:
         for name, x in evidence.floats(3):
             width = x.shape[2]
@@ -51,7 +56,8 @@ class LanguageModel(Task):
             last_layer = "logit" in name.lower() or evidence.ends_in(
                 name, "MatMul", "Gemm", within=2
             )
-            if evidence.forced or (evidence.tokens and known and last_layer):
+            is_forced = evidence.forced and (name == "logits" or "logits" not in evidence.results)
+            if is_forced or (evidence.tokens and known and last_layer):
                 return cls(evidence, f"{name} scores the {width:,} tokens that it can be fed", name)
         return None
 

@@ -49,7 +49,7 @@ class Meter:
     def result(self, seed: int, samples: int, independent: int) -> TaskRecord:
         task, sums = self._task, self._sums
         found: dict[str, Any] = {"name": task.name, "reason": task.reason, "outputs": task.outputs}
-        found["measure"] = task.measure
+        found |= {"measure": task.measure, "sources": task.sources, "partly_read": task.partly_read}
         if self._unreadable:
             return TaskRecord(**found, problem="its outputs have NaN, or have changed their shape")
         if sums is None:

@@ -12,6 +12,7 @@ from quantcli.evaluate.pictures import mask_url
 from quantcli.evaluate.record import Answer
 from quantcli.evaluate.tasks.evidence import (
     Evidence,
+    is_mostly_sure,
     is_probability,
     log_softmax,
     sigmoid,
@@ -22,7 +23,7 @@ from quantcli.model.outputs import Outputs
 from quantcli.numerics.arrays import Array
 from quantcli.runtime.samples import Batch
 
-_NAMED = re.compile("mask|seg|logit|prob", re.IGNORECASE)
+_NAMED = re.compile("mask|seg", re.IGNORECASE)
 _SMALLEST_SIDE = 8
 
 
@@ -40,21 +41,18 @@ class Segmentation(Task):
         self._apart = x.shape[1] == 1 or (self._probabilities and not sums_to_one(x, 1))
 
     @classmethod
+    def stated_by(cls, evidence: Evidence) -> str | None:
+        kind = evidence.stated.architecture("ForSemanticSegmentation")
+        return f"config.json names it a {kind}" if kind and "logits" in evidence.results else None
+
+    @classmethod
     def recognise(cls, evidence: Evidence) -> Self | None:
         for name, x in evidence.results.items():
             if x.ndim not in (3, 4) or not x.size or x.dtype.kind == "U":
                 continue
-            _, channels, *sides = _channels_first(x).shape
-            if min(sides) < _SMALLEST_SIDE and not evidence.forced:
-                continue
-            last = evidence.ends_in(name, "ArgMax", "Greater", "Softmax", "LogSoftmax", "Sigmoid")
-            if (x.ndim == 3 and x.dtype.kind == "f") or (last == "Sigmoid" and channels == 3):
-                last = None  # a sequence, or a picture in colour
-            enlarged = channels not in (1, 3) and evidence.ends_in(name, "Resize", "Upsample")
-            named = _NAMED.search(name) and (x.ndim == 4 or "logit" not in name.lower())
-            if evidence.forced or (evidence.has_picture and (last or enlarged or named)):
-                how = f"ends in {last}" if last else "has a score for each class"
-                return cls(evidence, f"{name} is a map of the picture, and {how}", name)
+            if evidence.forced or (evidence.has_picture and _sign_of_masks(evidence, name, x)):
+                sign = _sign_of_masks(evidence, name, x)
+                return cls(evidence, f"{name} is a map of the picture, and {sign}", name)
         return None
 
     def _maps(self, outputs: Outputs) -> Array:
@@ -100,6 +98,22 @@ class Segmentation(Task):
             a, b = (sigmoid(x) if self._apart else np.exp(log_softmax(x, 1)) for x in (a, b))
         area = float((a if self._apart else a[:, 1:]).sum(dtype=np.float64))
         return [(area + 1, hellinger(a, b) + (hellinger(1 - a, 1 - b) if self._apart else 0))]
+
+
+def _sign_of_masks(evidence: Evidence, name: str, x: Array) -> str | None:
+    _, channels, *sides = _channels_first(x).shape
+    if min(sides) < _SMALLEST_SIDE:
+        return None
+    if _NAMED.search(name):
+        return "is named as a mask"
+    if x.ndim == 3 and x.dtype.kind == "f":  # as a sequence is too
+        return None
+    if last := evidence.ends_in(name, "ArgMax", "Greater", "Softmax", "LogSoftmax"):
+        return f"ends in {last}"
+    # A Sigmoid also bounds colours and depths, but those are not black and white.
+    if evidence.ends_in(name, "Sigmoid") and channels == 1 and is_mostly_sure(x):
+        return "its Sigmoid gives nearly only 0 and 1"
+    return "has logits for several classes" if "logit" in name.lower() and channels > 1 else None
 
 
 def _channels_first(x: Array) -> Array:

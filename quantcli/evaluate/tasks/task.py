@@ -8,18 +8,13 @@ import numpy as np
 
 from quantcli.evaluate.bootstrap import Sums
 from quantcli.evaluate.error import Error
-from quantcli.evaluate.parts import groups_of
 from quantcli.evaluate.record import Answer
-from quantcli.evaluate.rows import matched_rows
 from quantcli.evaluate.tasks.evidence import Evidence
-from quantcli.model.outputs import Outputs, members_of
+from quantcli.model.outputs import Outputs
 from quantcli.numerics.arrays import Array
 from quantcli.runtime.samples import Batch
-from quantcli.runtime.states import is_cache
 
 Loss = tuple[float, float]
-# Of an output's mean, at most this many times its variance counts as signal.
-_OFFSET = 10.0
 # An output with as many values as this follows a sound, as enhanced speech does.
 _VALUES_A_SECOND = 100
 
@@ -53,13 +48,22 @@ class Usage:
 
 
 class Task:
-    """Gates and reports go by its `findings`, and every choice between two models by its `loss`."""
+    """Gates and reports go by its `findings`, and choices between models by its `own_loss`.
+
+    Whatever it leaves `unread` is held to the measure that needs no task.
+    """
 
     name: ClassVar = "none"
     needs: ClassVar = "nothing"
     # What its agreement is, and under which a model has lost too much: the floor.
     measure: str | None = None
     least_agreement: ClassVar = 0.9
+    # Its own measure leads, so the pooled SQNR of its outputs may be as low as this.
+    least_sqnr_db: ClassVar[float | None] = 10.0
+    # If not, it adds its check, and the values that it reads are judged as numbers too.
+    replaces_measure = True
+    # Those of its outputs that also hold values which it does not read.
+    partly_read: tuple[str, ...] = ()
     # Its answers, such as a transcript, may repeat what a sample holds.
     quotes_data: ClassVar = True
     # The data's labels are the classes that it should predict.
@@ -73,20 +77,21 @@ class Task:
     def __init__(self, evidence: Evidence, reason: str, *outputs: str) -> None:
         self.reason, self.outputs, self.states = reason, outputs, evidence.states
         self.classes = evidence.classes
+        # Where each of its settings came from, for the report.
+        self.sources: list[str] = []
+        self.scores = {name for name in evidence.results if evidence.has_scores(name)}
         self.sigmoids = {name for name in evidence.results if evidence.ends_in(name, "Sigmoid")}
         # Rows that were picked by their score change places whenever two scores are close.
         self.unordered = tuple(name for name in evidence.picked if name in evidence.results)
-        others = (
-            k
-            for k in evidence.outputs
-            if k not in outputs and not (k in self.states and is_cache(k))
-        )
-        self._parts = {name: groups_of(evidence.outputs[name]) for name in others}
-        self._members = {k: len(x) for k, x in members_of(evidence.outputs).items()}
+
+    @classmethod
+    def stated_by(cls, evidence: Evidence) -> str | None:
+        """Where the model's files say that it has this task, if they do."""
+        return None
 
     @classmethod
     def recognise(cls, evidence: Evidence) -> Self | None:
-        """The task, with its reason, if it is what the model does."""
+        """The task, with its reason, if the signs leave no doubt that it is the model's."""
         task = cls(evidence, "nothing in the graph or the outputs shows what the model does")
         if seconds := evidence.batch.seconds:
             values = max(x.size for x in evidence.results.values()) / evidence.batch.size
@@ -117,46 +122,26 @@ class Task:
             for name in self.outputs
         )
 
-    def loss(self, want: Outputs, got: Outputs, batch: Batch) -> Array:
-        """Rows of (signal, noise): the task's own, and one for each part of every other output."""
-        rows = self.own_loss(want, got if self.can_read(want, got) else want, batch)
-        if not self.can_read(want, got):
-            rows = [(1.0, np.inf)] * len(rows)
-        sizes = members_of(want)
-        want, got = matched_rows(want, got, self.unordered)
-        for name, parts in self._parts.items():
-            pairs = [(want[name], got[name])]
-            if (count := self._members.get(name, 0)) > 1:
-                ends = np.cumsum(np.resize(sizes[name] or [0], count))[:-1]
-                pairs = list(zip(*(np.split(x.ravel(), ends) for x in pairs[0]), strict=True))
-            elif parts:
-                pairs = [
-                    (parts.take(want[name], x), parts.take(got[name], x)) for x in parts.groups
-                ]
-            rows += [signal_and_noise(*pair, centred=True) for pair in pairs]
-        return np.array(rows)
+    def unread(self, name: str, want: Array, got: Array) -> tuple[Array, Array] | None:
+        """The values of an output that it does not judge. Any `unordered` rows are matched."""
+        return None if name in self.outputs and self.replaces_measure else (want, got)
 
     def label(self, number: Any) -> str:
         known = isinstance(number, int | np.integer) and 0 <= number < len(self.classes)
         return self.classes[number] if known else str(number)
 
 
-def signal_and_noise(want: Array, got: Array, centred: bool = False) -> Loss:
+def signal_and_noise(want: Array, got: Array) -> Loss:
     """For ids and text, they are the number of values and of changed ones."""
     error = Error()
-    tensors = error.add(want, got)
+    error.add(want, got)
     if error.broken:
         return 1.0, np.inf
     if error.mismatch:  # such as another length of sound
         return 1.0, 1.0
     if want.dtype.kind != "f":
         return error.size, error.changed
-    signal, noise = error.signal_and_noise
-    if centred and tensors and want.size > 1:  # a large offset is no signal
-        signal = min(
-            signal, _OFFSET * want.size * float(tensors[0].var(dtype=np.float64)) or signal
-        )
-    return signal, noise
+    return error.signal_and_noise
 
 
 def hellinger(want: Array, got: Array) -> float:

@@ -12,7 +12,7 @@ import numpy as np
 
 from quantcli.evaluate.job import Job
 from quantcli.model.outputs import Results
-from quantcli.model.runner import Runner
+from quantcli.model.runner import Runner, observed
 from quantcli.numerics.arrays import Array
 from quantcli.quantize.allocate.knapsack import Column
 from quantcli.quantize.allocate.probe import Probe
@@ -194,7 +194,7 @@ class _Prober:
         roundings: Collection[Rounding],
     ) -> None:
         self._parts, self._validation, self._batches = parts, validation, batches
-        self._roundings = roundings
+        self._model, self._roundings = job.model, roundings
         self._solutions: dict[tuple[str, Scheme | None], Solution] = {}
         self._probes = {name: self._probe(name) for name in parts}
         # Short runs side by side use the cores better than one run on all of them.
@@ -215,7 +215,12 @@ class _Prober:
             engine, methods = self._parts[name].engine, self._parts[name].methods.quick
             plan = engine.plan(assigned(engine.settings, name, assignment), methods)
             self._solutions[name, scheme] = engine.solve(plan, methods)
-        return Probe(engine.float_model, layers, quantizers, self._solutions[name, None])
+        return Probe(
+            observed(self._model, engine.float_model),
+            layers,
+            quantizers,
+            self._solutions[name, None],
+        )
 
     def own_noise(self, rounding: Rounding) -> float:
         """Over the signal of the weight or activation itself."""
@@ -245,7 +250,7 @@ class _Prober:
 def _harm(
     validation: Validation, runner: Runner, batches: Sequence[Batch], want: Sequence[Results]
 ) -> float:
-    powers = np.sum([validation.task.loss(*each) for each in runner.beside(want, batches)], 0)
+    powers = np.sum([validation.loss(*each) for each in runner.beside(want, batches)], 0)
     return min(noise_ratio(powers), _MOST_HARM)
 
 

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 
-from quantcli.evaluate.floor import ALONE_DB, OF_TASK_DB
+from quantcli.evaluate.floor import ALONE_DB, BAD_DB, POOR_DB, TYPICAL_DB
 from quantcli.evaluate.record import DriftRecord, Interval, OutputDrift
 from quantcli.reports.blocks import Block, Cell, Table, counted, number
 
@@ -21,7 +21,7 @@ def decibels(value: float | None) -> Cell:
     """An SQNR, coloured where it is low."""
     if value is None or value >= ALONE_DB:
         return number(value, ".1f")
-    return number(value, ".1f", "warn" if value >= OF_TASK_DB else "bad")
+    return number(value, ".1f", "warn" if value >= POOR_DB else "bad")
 
 
 def span(interval: Interval | None, form: str) -> Cell:
@@ -66,6 +66,12 @@ def _badness(output: OutputDrift) -> float:
     return math.inf if worst is None or output.kind != "float" else worst
 
 
+def _by_sample(output: OutputDrift, measure: str, limit: float) -> Cell:
+    """That of the worst part, in dB."""
+    value = min((getattr(part, measure) for part in output.by_sample), default=None)
+    return number(value, ".1f", "bad" if value is not None and value < limit else "plain")
+
+
 def _accuracy(output: OutputDrift) -> Cell:
     if not output.classifier or output.accuracy_before is None:
         return Cell("-")
@@ -76,6 +82,8 @@ def _accuracy(output: OutputDrift) -> Cell:
 _COLUMNS: dict[str, Callable[[OutputDrift], Cell]] = {
     "SQNR dB": lambda output: decibels(output.sqnr_db),
     "95% CI": lambda output: span(output.intervals.get("sqnr_db"), ".1f"),
+    "typical": lambda output: _by_sample(output, "typical_db", TYPICAL_DB),
+    "bad": lambda output: _by_sample(output, "bad_db", BAD_DB),
     "cosine": lambda output: number(output.cosine, ".5f"),
     "max error": lambda output: number(output.max_abs_error, ".3g"),
     "top-1": lambda output: number(output.top1_agreement if output.classifier else None, ".1%"),

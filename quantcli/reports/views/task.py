@@ -7,7 +7,10 @@ _BRIEF_CLASSES = 3
 
 
 def facts(task: TaskRecord, drift: DriftRecord | None) -> list[tuple[str, str | Cell]]:
-    rows: list[tuple[str, str | Cell]] = [("Task", f"{task.name}, since {task.reason}")]
+    told = f"{task.name}, since {task.reason}"
+    rows: list[tuple[str, str | Cell]] = [
+        ("Task", f"{told}. {' '.join(task.sources)}" if task.sources else told)
+    ]
     if task.agreement is not None and task.interval and drift:
         low, high = task.interval
         text = f"{task.agreement:.1%} {task.measure} ({low:.1%} to {high:.1%}"
@@ -25,6 +28,9 @@ def facts(task: TaskRecord, drift: DriftRecord | None) -> list[tuple[str, str | 
         rows.insert(1, ("KL", f"{task.kl:.3g} nats a token{ends}"))
     if task.words_changed is not None:
         rows.append(("Words", f"{task.words_changed:.1%} changed in the model's own output"))
+    if task.mel_distance_db is not None:
+        spectrum = f"{task.mel_distance_db:.2f} dB off in the log-mel spectrum"
+        rows.append(("Sound", f"{spectrum}, and {task.length_change:.1%} in length, on average"))
     if task.perplexity_before is not None:
         rows.append(("Perplexity", f"{task.perplexity_before:.4g} -> {task.perplexity_after:.4g}"))
     return rows
