@@ -38,7 +38,7 @@ class Yardstick:
         self.parts = parts_of(samples) or parts_of([self._centred(x) for x in samples]) or [Part()]
         power, variation = np.concatenate([self._powers(x) for x in samples], 1)
         self._is_constant = variation.sum(0) <= _CONSTANT * power.sum(0)
-        signals: Array = np.where(self._is_constant, power, np.minimum(power, variation))
+        signals = np.minimum(power, variation + self._is_constant * power)
         self._typical = np.array([np.median(x[x > 0]) if x.any() else 0 for x in signals.T])
         self._quietest = np.array([_quietest(part, samples) for part in self.parts])
 
