@@ -41,6 +41,7 @@ class Histogram(Statistic):
     size: int = 0
     peak_sum: float = 0.0
     samples: int = 0
+    batches: int = 0
     finite: bool = True
 
     def add(self, x: Array, within: tuple[float, float] = (-math.inf, math.inf)) -> None:
@@ -59,6 +60,7 @@ class Histogram(Statistic):
         self.low, self.high = min(self.low, low), max(self.high, high)
         self.peak_sum += float(np.maximum(most, -least).sum(dtype=np.float64))
         self.samples += samples
+        self.batches += 1
         self.size += x.size
         self._widen(max(-low, high))
         flat = columns.reshape(-1)
@@ -123,9 +125,11 @@ class Limits(Statistic):
     low: float = math.inf
     high: float = -math.inf
     size: int = 0
+    batches: int = 0
 
     def add(self, x: Array) -> None:
         self.size += x.size
+        self.batches += 1
         finite = np.isfinite(x)
         self.low = float(x.min(initial=self.low, where=finite))
         self.high = float(x.max(initial=self.high, where=finite))

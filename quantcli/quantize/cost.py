@@ -4,12 +4,17 @@ The target states the costs, and sums are over the calibration data.
 """
 
 import math
+from dataclasses import replace
 from functools import cached_property
 
+from quantcli.numerics.statistics import Histogram, Limits
 from quantcli.quantize.plan.plan import LayerPlan, Plan, Quantizer
 from quantcli.quantize.statistics.collect import Collector
 from quantcli.quantize.statistics.requests import Extremes, Values
 from quantcli.targets.scheme import FLOAT_COST, INTEGER_COST, LayerCost
+
+# The fast depthwise kernels take so many channels at a time.
+_ALIGNED = 16
 
 
 class Costs:
@@ -40,14 +45,33 @@ class Costs:
 
     def of_layer(self, planned: LayerPlan, cost: LayerCost) -> float:
         """Of a layer on a kernel with this cost, as the model will be run."""
-        runs: float = self._collector.runs
+        layer, rows = planned.layer, self._rows(planned)
+        runs: float = self._seen(planned).batches if layer.is_plain else self._collector.runs
         if self.usage.rows_per_run is not None:
-            runs = max(runs, self._rows(planned) / self.usage.rows_per_run)
-        return self._arithmetic(planned, cost) + runs * planned.layer.weights * cost.weight
+            runs = max(runs, rows / self.usage.rows_per_run)
+        if layer.is_depthwise and layer.groups % _ALIGNED:
+            cost = replace(cost, depthwise_product=cost.depthwise_product * cost.unaligned)
+        taps = rows * layer.taps * cost.tap if layer.window else 0
+        return self._arithmetic(planned, cost) + taps + runs * layer.weights * cost.weight
 
     def of_conversion(self, quantizer: Quantizer) -> float:
         """Of one QuantizeLinear or DequantizeLinear on this tensor."""
-        return self._node(self._values(quantizer), self._nodes.conversion)
+        seen = self._collector[Values.of(quantizer)]
+        return seen.size * self._nodes.conversion + seen.batches * self._nodes.call
+
+    def of_unfused(self, planned: LayerPlan) -> float:
+        """Of the operators that read an integer layer, and that a float kernel would take in."""
+        costs = self._plan.target.unfused_costs
+        readers = planned.layer.output.consumers() if planned.layer.window else ()
+        return sum(
+            self._node(self._outputs(planned), costs[x.op_type])
+            for x in readers
+            if x.op_type in costs
+        )
+
+    def of_layout(self, planned: LayerPlan) -> float:
+        """Of moving a convolution's input between the layouts of integer and float kernels."""
+        return self._seen(planned).size * self._nodes.layout if planned.layer.is_plain else 0.0
 
     def of_passes(self, quantizer: Quantizer, count: int) -> float:
         """Of so many Mul or Add nodes on this tensor."""
@@ -66,17 +90,19 @@ class Costs:
     def _values(self, quantizer: Quantizer) -> int:
         return self._collector[Values.of(quantizer)].size
 
+    def _seen(self, planned: LayerPlan) -> Histogram | Limits:
+        """A layer's input, which inside a Loop is seen many times in a run."""
+        if planned.entry is None:
+            return self._collector[_input_of(planned)]
+        return self._collector[Values.of(planned.entry)]
+
     def _rows(self, planned: LayerPlan) -> float:
         """How many the layer multiplies by its matrix; none, if it has no plain matrix."""
         layer = planned.layer
         if not layer.is_plain:
             return 0.0
-        if planned.entry is None:
-            values = self._collector[_input_of(planned)].size
-        else:
-            values = self._values(planned.entry)
         strides = math.prod(layer.window.strides) if layer.window else 1
-        return values / (layer.depth * layer.groups / layer.taps) / strides
+        return self._seen(planned).size / (layer.depth * layer.groups / layer.taps) / strides
 
     def _outputs(self, planned: LayerPlan) -> float:
         return self._rows(planned) * planned.layer.weights / planned.layer.depth

@@ -105,7 +105,7 @@ class Engine:
         return self._bases[key]
 
     def emit(self, solution: Solution) -> ir.Model:
-        model = emit(self._base(solution), solution)
+        model = self._floats.finished(emit(self._base(solution), solution))
         float16.narrow(model, self._floats.halves)
         return model
 

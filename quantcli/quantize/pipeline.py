@@ -10,7 +10,7 @@ from quantcli.evaluate.job import Draft, Job
 from quantcli.evaluate.joining import joined
 from quantcli.evaluate.measure import made_up_inputs
 from quantcli.model.layout import WHOLE
-from quantcli.quantize.allocate.allocator import allocate, tune
+from quantcli.quantize.allocate.allocator import allocate, first_guess
 from quantcli.quantize.allocate.folds import with_better_folds
 from quantcli.quantize.allocate.problem import Problem
 from quantcli.quantize.allocate.tuned import tuned_config
@@ -41,14 +41,12 @@ def quantize(job: Job, samples: Samples) -> Draft:
     # Choose the quick methods, the schemes, and then the slow methods. Each trial plans, solves
     # and emits.
     for part in parts.values():
-        part.methods.begin()
-    parts = {name: with_better_folds(part) for name, part in parts.items()}
-    problem = Problem(job, samples, parts)
-    allocation = allocate(problem)
+        part.methods.observe()
+    guess = first_guess(Problem(job, samples, parts))
     for name, part in parts.items():
-        part.methods.finish(allocation.settings(name))
-    if job.config.tune.enabled:
-        allocation = tune(problem, allocation)
+        part.methods.begin(guess.settings(name))
+    parts = {name: with_better_folds(part) for name, part in parts.items()}
+    allocation = allocate(Problem(job, samples, parts))
 
     results = {
         name: _finish(part, allocation.settings(name), allocation.methods(name))
@@ -62,6 +60,7 @@ def quantize(job: Job, samples: Samples) -> Draft:
             "samples": samples.fitting.samples,
             "steering_samples": samples.validation.samples,
             "regions": allocation.records(job.model),
+            "aim": allocation.aim,
             "tune": allocation.tune,
         }
     )

@@ -5,6 +5,9 @@ from typing import Any, Self
 
 from quantcli.system.record import Record
 
+# The reason of a region that was moved off integer kernels for speed.
+NO_FASTER = "integers would be no faster, with the conversions around it"
+
 
 class HistogramRecord(Record):
     """Counts in equal bins from `low` to `high`."""
@@ -84,6 +87,17 @@ class RegionRecord(Record):
     """The output's SQNR if only this region had the config's scheme, where that was measured."""
 
 
+class AimRecord(Record):
+    """The search of a run that leaves the schemes open. Figures are of the validation samples."""
+
+    aim_db: float
+    reached_db: float
+    fastest_db: float | None
+    """What the fastest model reached, if that was given up."""
+    time_ratio: float
+    """The result's estimated time, over the fastest model's."""
+
+
 class RankRecord(Record):
     """The output SQNR with only this region quantized, or an estimate, and any new scheme."""
 
@@ -131,6 +145,7 @@ class CalibrationRecord(Record):
     left_in_float: tuple[FloatRecord, ...]
     methods: tuple[MethodRecord, ...]
     regions: tuple[RegionRecord, ...] = ()
+    aim: AimRecord | None = None
     tune: TuneRecord | None = None
 
     @classmethod

@@ -48,6 +48,7 @@ class Selection:
         self.chosen = self._in_effect = self._forced
         self._gains: dict[str, float | None] = {}
         self._together: list[str] = []
+        self._begun = self.chosen, dict(self._gains)
         self._solutions: dict[tuple[Settings, Methods], Solution] = {}
         self._scores: dict[tuple[Settings, Methods], Score] = {}
 
@@ -64,13 +65,20 @@ class Selection:
         """Of the graph with the methods chosen so far."""
         return self._score(self.chosen, settings)
 
-    def begin(self) -> None:
+    def observe(self) -> None:
+        """Gather in one pass over the data what any of the methods will ask for."""
         if self._tried:
             self._engine.observe(self._forced.union(self._tried))
+
+    def begin(self, settings: Settings) -> None:
+        self._settings = settings
         self._climb(x for x in self._tried if x not in self._refitting and x not in self._paired)
+        self._begun = self.chosen, dict(self._gains)
 
     def finish(self, settings: Settings) -> None:
-        self._settings = settings
+        """It may be called again, with other schemes."""
+        self._settings, self._together = settings, []
+        self.chosen, self._gains = self._begun[0], dict(self._begun[1])
         slow = [*self._paired, *self._refitting]
         both = self.chosen.union(slow)
         if self._paired and self._applied(both).issuperset(slow) and self._is_no_worse(both):

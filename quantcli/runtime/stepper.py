@@ -146,7 +146,8 @@ class Stepper:
 
         list(mapped(run, self.active, self._workers))
         for name, value in list(self._values.items()):
-            if value not in wanted and not self._is_needed(value):
+            # A later edit may ask for a value again, which then is computed from the inputs.
+            if not (value in wanted or value.is_graph_input() or self._is_needed(value)):
                 del self._values[name], self._columns[name]
 
     def _is_needed(self, value: ir.Value) -> bool:

@@ -25,6 +25,8 @@ from quantcli.targets.scheme import (
     W16,
     W16_AT_LOAD,
     Kernel,
+    LayerCost,
+    NodeCost,
     Scheme,
 )
 from quantcli.targets.target import CONCAT_RANGE_RATIO, Bias, Target, Traits
@@ -35,23 +37,28 @@ ANY_WIDTHS = {
     for weights in (4, 8, 16)
     for activations, dynamic in ((4, False), (8, False), (8, True), (16, False), (None, False))
 }
-INTEGER, AT_LOAD = Kernel("integer", INTEGER_COST), Kernel("at load", FLOAT_COST)
-# It folds a Cast and a Mul at load, but would run a DequantizeLinear on every call.
-_SCHEMES = ANY_WIDTHS | {
-    W8A8: INTEGER,
-    W8A8_DYNAMIC: INTEGER,
-    W8: Kernel("at load"),
-    W8_AT_LOAD: AT_LOAD,
-    W16: AT_LOAD,
-    W16_AT_LOAD: Kernel("at load"),
-    FLOAT: Kernel("float", FLOAT_COST),
-}
-# MatMulNBits is slower than float on many rows, and much faster on one.
-_PACKED_COST = replace(FLOAT_COST, product=3.7)
-_DENSE_SCHEMES = {
-    W4: Kernel("packed", replace(_PACKED_COST, weight=5.5), scale_bytes=2),
-    W8: Kernel("packed", replace(_PACKED_COST, weight=7)),
-}
+
+
+def _schemes(integer: LayerCost, floats: LayerCost) -> dict[Scheme, Kernel]:
+    """It folds a Cast and a Mul at load, but would run a DequantizeLinear on every call."""
+    return ANY_WIDTHS | {
+        W8A8: Kernel("integer", integer),
+        W8A8_DYNAMIC: Kernel("integer", integer),
+        W8: Kernel("at load"),
+        W8_AT_LOAD: Kernel("at load", floats),
+        W16: Kernel("at load", floats),
+        W16_AT_LOAD: Kernel("at load"),
+        FLOAT: Kernel("float", floats),
+    }
+
+
+def _packed(floats: LayerCost, w4: float, w8: float) -> dict[Scheme, Kernel]:
+    """MatMulNBits, with these costs for a weight. It is slower than float on many rows."""
+    cost = replace(floats, product=1.23 * floats.product)
+    return {
+        W4: Kernel("packed", replace(cost, weight=w4), scale_bytes=2),
+        W8: Kernel("packed", replace(cost, weight=w8)),
+    }
 
 
 def _picks_nearest(resize: ir.Node) -> bool:
@@ -223,14 +230,18 @@ def _unshare(editor: edit.Editor, quantizer: ir.Node) -> None:
     quantizer.append(nodes)
 
 
-VNNI = Target(
-    schemes=_SCHEMES,
-    dense_schemes=_DENSE_SCHEMES,
+ANY_CPU = Target(
+    schemes=_schemes(replace(INTEGER_COST, tap=550, unaligned=3), FLOAT_COST),
+    dense_schemes=_packed(FLOAT_COST, w4=5.5, w8=7),
+    # A float Conv does a HardSwish as it writes, and keeps a PRelu's terms in its own layout.
+    unfused_costs={"HardSwish": 160, "PRelu": 200},
+    node_cost=NodeCost(layout=80),
+    is_timed=True,
     layers={"Conv": "always", "Gemm": "for_operators", "MatMul": "never"},
     operators=OPERATORS,
     bias=_bias,
-    # Enough for a mobile net's depthwise layers and its stem, which are about 3% and 1.5%.
-    float_share=0.045,
+    # Without VNNI, x86 kernels add adjacent uint8 x int8 products in int16, which holds 255 x 128.
+    pair_bound=128,
     final_passes=(
         add_barriers,
         _unshare_signed_codes,
@@ -238,6 +249,19 @@ VNNI = Target(
         _keep_silu_whole,
         _halve_block_scales,
     ),
+    late_rules=("prelu",),
 )
-# Without VNNI, x86 kernels add adjacent uint8 x int8 products in int16, which holds 255 x 128.
-ANY_CPU = replace(VNNI, pair_bound=128)
+
+# An integer product is faster here, so in that unit all else is dearer.
+_VNNI_INTEGER = LayerCost(
+    product=1, depthwise_product=10, output=30, weight=12, tap=700, unaligned=4
+)
+_VNNI_FLOAT = LayerCost(product=4, depthwise_product=10, output=35, weight=38)
+VNNI = replace(
+    ANY_CPU,
+    schemes=_schemes(_VNNI_INTEGER, _VNNI_FLOAT),
+    dense_schemes=_packed(_VNNI_FLOAT, w4=8.3, w8=9.8),
+    node_cost=NodeCost(conversion=60, layout=100),
+    unfused_costs={"HardSwish": 200, "PRelu": 250},
+    pair_bound=None,
+)

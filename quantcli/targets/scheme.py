@@ -57,6 +57,11 @@ class LayerCost:
     output: float
     # For fetching each weight, once a run. That is most of the time for a single token.
     weight: float
+    # For each position of a convolution and each tap of its filter, whatever the channels. This is
+    # most of the time of a stem, or of a layer with few channels.
+    tap: float = 0
+    # How many times dearer a depthwise product is where 16 does not divide the channels.
+    unaligned: float = 1
 
 
 @dataclass(frozen=True)
@@ -67,12 +72,14 @@ class NodeCost:
     conversion: float = 45
     # For each value that a float Mul or Add passes over. Infinite where none may be added.
     float_pass: float = 100
+    # For each value that passes from an integer to a float convolution or back, in another layout.
+    layout: float = 0
     # For each call of any node.
     call: float = 150_000
 
 
 # `python -m benchmarks.costs` measures these and `NodeCost`. They lie between the figures of x86
-# processors with VNNI and without it. Dearer float kernels give faster and less exact models.
+# processors with VNNI and without it, and stand in for those of a target that has none of its own.
 INTEGER_COST = LayerCost(product=1, depthwise_product=10, output=30, weight=7)
 FLOAT_COST = LayerCost(product=3, depthwise_product=10, output=30, weight=20)
 

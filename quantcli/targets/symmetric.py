@@ -8,6 +8,7 @@ from quantcli.targets import onnxruntime
 from quantcli.targets.scheme import (
     FLOAT,
     FLOAT_COST,
+    INTEGER_COST,
     W8_AT_LOAD,
     W8A8,
     W8A8_DYNAMIC,
@@ -17,9 +18,9 @@ from quantcli.targets.scheme import (
 from quantcli.targets.target import Target
 
 _SCHEMES = onnxruntime.ANY_WIDTHS | {
-    W8A8: onnxruntime.INTEGER,
-    W8A8_DYNAMIC: onnxruntime.INTEGER,
-    W8_AT_LOAD: onnxruntime.AT_LOAD,
+    W8A8: Kernel("integer", INTEGER_COST),
+    W8A8_DYNAMIC: Kernel("integer", INTEGER_COST),
+    W8_AT_LOAD: Kernel("at load", FLOAT_COST),
     W16_AT_LOAD: Kernel("at load"),
     FLOAT: Kernel("float", FLOAT_COST),
 }

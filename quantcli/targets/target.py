@@ -64,8 +64,10 @@ class Target:
     # Where a plain matrix product has another kernel than other layers.
     dense_schemes: Mapping[Scheme, Kernel] = field(default_factory=dict)
     node_cost: NodeCost = field(default_factory=NodeCost)
-    # Without `--tune`, this share of the weights may leave integer kernels, for speed or accuracy.
-    float_share: float = 0.0
+    # For each value, what an operator costs after an integer layer and not after a float one.
+    unfused_costs: Mapping[str, float] = field(default_factory=dict)
+    # Its costs were measured on its own kernels, so layers may change scheme for speed alone.
+    is_timed: bool = False
     # The methods that are not tried unless the config asks for them.
     unsuited_methods: tuple[str, ...] = ()
     # The least `mode` that it can run.
@@ -91,6 +93,8 @@ class Target:
     opset: int = 13
     lowerings: tuple[Callable[[ir.Model], None], ...] = ()
     final_passes: tuple[FinalPass, ...] = ()
+    # The rules of fusion that are applied to the quantized graph, after those.
+    late_rules: tuple[str, ...] = ()
 
     def kernel(self, layer: Layer, scheme: Scheme) -> Kernel:
         if layer.is_dense and scheme in self.dense_schemes:

@@ -8,6 +8,7 @@ from quantcli.fusion.rules import (
     attention,
     constants,
     linear,
+    loops,
     norms,
     padding,
     repeats,
@@ -18,6 +19,7 @@ from quantcli.fusion.rules import (
 
 RULES: tuple[Rule, ...] = (
     *tidy.RULES,
+    *loops.RULES,
     *constants.RULES,
     *repeats.RULES,
     *activations.RULES,

@@ -10,8 +10,9 @@ import onnx_ir as ir
 from quantcli.fusion.matching import FLOATS, made_by, require_kernel, require_private, scalar
 from quantcli.fusion.polynomial import Terms, polynomials_after, polynomials_into
 from quantcli.fusion.rewriter import Rewriter
-from quantcli.fusion.rule import Edit, Rule, Stage
-from quantcli.graph.edit import attribute, operand, opset
+from quantcli.fusion.rule import Declined, Edit, Rule, Stage
+from quantcli.graph.edit import attribute, constant, operand, opset
+from quantcli.graph.symbols import rank
 
 _CLAMPS = ("Relu", "Clip", "Min", "Max")
 _ROOT = math.sqrt(2 / math.pi)
@@ -20,6 +21,8 @@ _GELU_ARGUMENTS: dict[str, Terms] = {
     "Tanh": {(1, 0): _ROOT, (3, 0): _ROOT * 0.044715},
 }
 _CLIP_TAKES_INPUTS = 11
+# A PRelu that is written as two terms loses about as many bits as its slope has before the point.
+_STEEPEST = 16
 
 
 def bounds(node: ir.Node | None) -> tuple[float, float] | None:
@@ -128,7 +131,36 @@ def _hard_sigmoid(node: ir.Node) -> Edit | None:
     return _single("HardSigmoid", 0, x, [*nodes, *ending], alpha=slope, beta=0.5)
 
 
+def _prelu(node: ir.Node) -> Edit | None:
+    """onnxruntime's PRelu is a slow loop, for which the maps have to leave their blocked layout."""
+    x, slopes = node.inputs[0], constant(node.inputs[1])
+    if slopes is None or slopes.dtype != np.float32 or not np.isfinite(slopes).all():
+        return None
+    if slopes.size == 1 and slopes.ndim <= (rank(x) or 0):
+        return Edit(lambda rewriter: rewriter.replace(node, "LeakyRelu", [x], alpha=slopes.item()))
+    if slopes.shape[-3:] != (slopes.size, 1, 1):
+        return None
+    if np.abs(slopes).max() > _STEEPEST:
+        raise Declined("a slope is so steep that the two terms would cancel")
+
+    def apply(rewriter: Rewriter) -> None:
+        stem = f"{node.name}_term"
+        factors = (rewriter.constant(each, stem) for each in (slopes, 1 - slopes))
+        values = x, rewriter.before(node, "Relu", [x], stem)
+        pairs = zip(values, factors, strict=True)
+        rewriter.replace(node, "Add", [rewriter.before(node, "Mul", each, stem) for each in pairs])
+
+    return Edit(apply)
+
+
 RULES = (
+    Rule(
+        "prelu",
+        "PRelu on maps into a * x + (1 - a) * Relu(x), or with one slope into LeakyRelu",
+        Stage.FINISH,
+        ("PRelu",),
+        _prelu,
+    ),
     Rule("clip_chain", "Relu, Clip, Min and Max in a row", Stage.TIDY, _CLAMPS, _clip_chain),
     Rule(
         "hard_swish",

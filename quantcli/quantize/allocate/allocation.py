@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from quantcli.model.model import Model
 from quantcli.quantize.allocate.regions import Assignment, Region, assigned
 from quantcli.quantize.part import Part
-from quantcli.quantize.record import RegionRecord, TuneRecord
+from quantcli.quantize.record import AimRecord, RegionRecord, TuneRecord
 from quantcli.quantize.selection import Methods
 from quantcli.quantize.settings import Settings
 
@@ -24,6 +24,7 @@ class Allocation:
     alone_db: Mapping[Region, float] = field(default_factory=dict)
     # Whether the gates also hold with the methods that refit layers.
     refits: bool = True
+    aim: AimRecord | None = None
     tune: TuneRecord | None = None
 
     def settings(self, part: str) -> Settings:

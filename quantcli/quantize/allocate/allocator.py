@@ -2,6 +2,7 @@
 
 This file says which budget applies when. The others do the rest:
 
+    aim.py         the budgets of a run that leaves the schemes open
     regions.py     what changes scheme together
     options.py     the schemes that a region could have, with their size and time
     harm.py        what each rounding does to the answers
@@ -9,13 +10,14 @@ This file says which budget applies when. The others do the rest:
     search.py      trials of that, until the budget does hold or cannot
     problem.py     all of these in turn, for one budget
 
-It starts from the config's own schemes, so a model that needs no change pays for no search.
+It starts from the fastest schemes, so a model that passes at once pays for no measuring of harms.
 """
 
 import time
 from dataclasses import replace
 
-from quantcli.evaluate.record import Measurements
+from quantcli.evaluate.gates import limits_drift
+from quantcli.quantize.allocate import aim
 from quantcli.quantize.allocate import budget as budgets
 from quantcli.quantize.allocate.allocation import Allocation
 from quantcli.quantize.allocate.budget import Budget
@@ -31,42 +33,39 @@ from quantcli.system.errors import DataError
 _SPENT_OF_SCALES = 0.85
 
 
+def first_guess(problem: Problem) -> Allocation:
+    """The schemes that the quick methods are chosen on."""
+    return aim.fastest(problem) if _has_aim(problem) else problem.unchanged
+
+
 def allocate(problem: Problem) -> Allocation:
-    """The schemes that the slow methods are then fitted to."""
-    config = problem.job.config
-    if not problem.samples.fitting:
-        return problem.unchanged
-    if budgets.fills_size(config):
-        return _meet_gates(problem, problem.unchanged)
-    if budgets.mixes_widths(config):
-        return _mix_widths(problem)
-    if budgets.has_float_layers(config) and problem.links and problem.target.float_share:
-        return _move_to_float(problem)
-    return problem.unchanged
+    """The schemes of a model whose parts have their quick methods. They get the slow ones here."""
+    config, allocation = problem.job.config, problem.unchanged
+    if problem.samples.fitting and budgets.fills_size(config):
+        allocation = _meet_gates(problem, allocation)
+    elif problem.samples.fitting and budgets.mixes_widths(config):
+        allocation = _mix_widths(problem)
+    elif _has_aim(problem):
+        allocation = aim.polished(problem, aim.fastest(problem))
+    _fit(allocation)
 
-
-def tune(problem: Problem, allocation: Allocation) -> Allocation:
-    """`allocation` has the slow methods by now. It stands if the gates hold with it."""
-    return allocation if allocation.tune else _meet_gates(problem, allocation)
-
-
-def _move_to_float(problem: Problem) -> Allocation:
-    """It keeps to the gates on size and integer share, but meeting them is for `--tune`."""
-    average = sum(region.layer_weights for region in problem.regions) / len(problem.regions)
-    share, db = problem.target.float_share, problem.score.db
-    budget = budgets.for_float_layers(problem.job.config, share, db, average)
-    start = Trial({}, Measurements(), None, ())
-    if budget.gates.max_size_ratio is not None or budget.gates.min_integer_share is not None:
-        start = try_out(problem.trials, {}, budget)
-    held = budget.gates.model_copy(update=dict.fromkeys(start.failed))
-    return _improve(problem, replace(budget, gates=held), replace(start, failed=()))
-
-
-def _improve(problem: Problem, budget: Budget, start: Trial) -> Allocation:
-    allocation, trial, _ = problem.solve(budget, start)
-    if set(trial.failed) - set(start.failed) or problem.is_worse(trial.assignment):
-        return problem.unchanged
+    # Gates on drift that `--tune` is to meet take the place of the aim's accuracy.
+    if _has_aim(problem) and not (config.tune.enabled and limits_drift(config.gates)):
+        allocation = aim.corrected(problem, allocation, _fit)
+    if config.tune.enabled and not allocation.tune:
+        allocation = _meet_gates(problem, allocation)
     return allocation
+
+
+def _has_aim(problem: Problem) -> bool:
+    config = problem.job.config
+    is_open = budgets.has_aim(config) and not budgets.fills_size(config)
+    return is_open and bool(problem.samples.fitting and problem.links)
+
+
+def _fit(allocation: Allocation) -> None:
+    for name, part in allocation.parts.items():
+        part.methods.finish(allocation.settings(name))
 
 
 def _mix_widths(problem: Problem) -> Allocation:
@@ -81,7 +80,11 @@ def _mix_widths(problem: Problem) -> Allocation:
     assert start.costs.size_ratio is not None
     ratio = start.costs.size_ratio + _SPENT_OF_SCALES * saved / problem.job.model.stored_bytes
     budget = budgets.for_widths(min(ratio, problem.job.config.gates.max_size_ratio or ratio))
-    return _improve(problem, budget, replace(start, failed=failed_costs(budget.gates, start.costs)))
+    start = replace(start, failed=failed_costs(budget.gates, start.costs))
+    allocation, trial, _ = problem.solve(budget, start)
+    if set(trial.failed) - set(start.failed) or problem.is_worse(trial.assignment, {}):
+        return problem.unchanged
+    return allocation
 
 
 def _meet_gates(problem: Problem, given: Allocation) -> Allocation:
@@ -95,14 +98,14 @@ def _meet_gates(problem: Problem, given: Allocation) -> Allocation:
 
     outcome = Outcome(given, start, ())
     if is_wary:
-        outcome = problem.solve(replace(budget, trusts_ranges=False), start)
+        outcome = problem.solve(replace(budget, trusts_ranges=False), start, given)
     if outcome.conflict or (not is_wary and (start.failed or fills)):
-        outcome = problem.solve(budget, start)
+        outcome = problem.solve(budget, start, given)
     # Fewer bits than the config's are a last resort, and only where it names none.
     if "max_size_ratio" in outcome.conflict and not budgets.names_width(config):
-        outcome = problem.solve(budgets.for_gates(config, narrows=True), start)
+        outcome = problem.solve(budgets.for_gates(config, narrows=True), start, given)
     _check_judged(outcome.trial)
-    if fills and not start.failed and problem.is_worse(outcome.trial.assignment):
+    if fills and not start.failed and problem.is_worse(outcome.trial.assignment, {}):
         outcome = Outcome(given, start, ())
 
     refits = fills or outcome.trial is start or _can_refit(problem, outcome.trial, budget)

@@ -1,23 +1,16 @@
 """What an allocation has to keep to, and what it should seek within that."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 from quantcli.config.gates import Gates
 from quantcli.config.schema import Config
 from quantcli.evaluate.gates import limits_drift
 from quantcli.quantize.allocate.regions import Region
-from quantcli.targets.scheme import FLOAT_BITS, W4, W8, W8_SPLIT, Scheme
+from quantcli.targets.scheme import W4, W8, W8_SPLIT, Scheme
 
-# Without gates, a model that is this good is not slowed down for more accuracy, and pays for no
-# measuring of harms. A higher figure gives more exact models from longer runs; see `make bench`.
-GOOD_DB = 30.0
-# For a worse one, each 1% of time or size has to remove 1% of the harm, and time may grow by 3%.
-# A higher price or limit gives more exact and slower models; `make bench` shows both.
-_HARM_PRICE, _SPARE_TIME = 1.0, 0.03
-# A small layer, such as a stem, has under this share of the average weights. A higher share takes
-# in a transformer's layers, whose harms are slow to measure and too even to gain from.
-_SMALL = 0.2
+# With any of these keys, the scheme is the user's.
+_SCHEME_KEYS = ("bits", "observer", "threshold", "mode", "activation_dtype", "activation_scales")
 # At this price of harm, time and size only decide between equals.
 MOST_EXACT = 1000.0
 
@@ -36,10 +29,16 @@ class Budget:
     # If not, no region keeps static scales for its activations, unless it has no other scheme.
     trusts_ranges: bool = True
     harm_price: float = 0.0
-    # Limits that only estimates are held to: by what share the time may grow, and what share of
-    # the weights may leave integer kernels.
+    # The harm has to fall to this share, or as far as it can.
+    harm_share: float | None = None
+    # By what share the estimate of time may grow.
     spare_time: float | None = None
-    spare_integers: float | None = None
+    # Between about equal times, a float kernel is taken and not the scheme of the start.
+    prefers_float: bool = False
+    # A region that the start has taken off the config's scheme does not go back to it.
+    keeps_changes: bool = False
+    # It opens so few regions that most of the harm is not measured.
+    is_partial: bool = False
     # Harms are measured in about so many passes over the calibration data.
     # More give steadier choices from longer runs.
     passes: float = 0.0
@@ -62,33 +61,11 @@ def names_width(config: Config) -> bool:
     return "weights" in config.bits.model_fields_set
 
 
-def has_float_layers(config: Config) -> bool:
-    return config.effort == "balanced" if config.float_layers is None else config.float_layers
-
-
-def for_float_layers(config: Config, share: float, db: float, average_weights: float) -> Budget:
-    """For a model at `db`, of which this `share` of the weights may leave integer kernels.
-
-    Depthwise layers may, since integers make them no faster. In a poor model, small layers may too.
-    """
-
-    def allows(region: Region, scheme: Scheme) -> bool:
-        if region.table or scheme.activation_bits is not None or is_narrower(region, scheme):
-            return False
-        if names_width(config) and scheme.weight_bits not in (
-            region.scheme.weight_bits,
-            FLOAT_BITS,
-        ):
-            return False
-        is_small = region.layer_weights < _SMALL * average_weights
-        return region.layers[0].layer.is_depthwise or (is_small and db < GOOD_DB)
-
-    gates = config.gates
-    kept = Gates(max_size_ratio=gates.max_size_ratio, min_integer_share=gates.min_integer_share)
-    budget = Budget(kept, allows, spare_time=0, spare_integers=share)
-    if db >= GOOD_DB:
-        return budget
-    return replace(budget, harm_price=_HARM_PRICE, spare_time=_SPARE_TIME, passes=0.5)
+def has_aim(config: Config) -> bool:
+    """Whether the config leaves the schemes to quantcli."""
+    if config.float_layers is not None:
+        return config.float_layers
+    return config.effort == "balanced" and config.model_fields_set.isdisjoint(_SCHEME_KEYS)
 
 
 def for_widths(size_ratio: float) -> Budget:

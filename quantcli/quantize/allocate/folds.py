@@ -5,7 +5,7 @@ weights that take them in no longer fit one grid. The statistics are those of on
 this choice is made first, by quantizing both graphs.
 """
 
-from quantcli.quantize.allocate.budget import has_float_layers
+from quantcli.quantize.allocate.budget import has_aim
 from quantcli.quantize.part import Part
 
 # Scales that differ this much take four bits from some weights. A lower figure tries both graphs on
@@ -16,7 +16,7 @@ _UNEVEN = 16
 def with_better_folds(part: Part) -> Part:
     """`part`, or the same graph with its uneven norms unfolded. Both have their quick methods."""
     config, nodes = part.job.config, part.engine.settings.nodes
-    if part.validation is None or not (has_float_layers(config) or config.tune.enabled):
+    if part.validation is None or not (has_aim(config) or config.tune.enabled):
         return part
     uneven = [
         fold.node
@@ -26,5 +26,6 @@ def with_better_folds(part: Part) -> Part:
     if not uneven:
         return part
     other = part.with_unfolded(uneven)
-    other.methods.begin()
+    other.methods.observe()
+    other.methods.begin(other.engine.settings)
     return other if part.methods.score().is_below(other.methods.score()) else part

@@ -47,10 +47,16 @@ class Limit:
 
 
 class Knapsack:
-    """`options` has the config's scheme of each region first. `conversions` has the time of one."""
+    """`options` has the config's scheme of each region first. `conversions` has the time of one.
+
+    `borders` has the time that two regions lose if only one of them is on integer kernels.
+    """
 
     def __init__(
-        self, options: Mapping[Region, Mapping[Scheme, Cost]], conversions: Mapping[Link, float]
+        self,
+        options: Mapping[Region, Mapping[Scheme, Cost]],
+        conversions: Mapping[Link, float],
+        borders: Mapping[tuple[Region, Region], float],
     ) -> None:
         self.columns: list[Column] = []
         self._index: dict[Region, dict[Scheme, int]] = {}
@@ -64,6 +70,12 @@ class Knapsack:
         self._choices = len(self.columns)
         for link, time in conversions.items():
             self._add_link(link, time)
+        for pair, time in borders.items():
+            first, second = (
+                [i for x, i in self._index[region].items() if x.activation_bits] for region in pair
+            )
+            border = self._add(Column(Cost(time=time, work="conversion")))
+            self._bounds += [(border, first, second), (border, second, first)]
 
     def _add(self, column: Column) -> int:
         self.columns.append(column)

@@ -31,7 +31,7 @@ class Cost:
 
 
 def other_schemes(region: Region, part: Part) -> list[Scheme]:
-    """The target's, that keep the activations at least as exact. A width of its own stands."""
+    """The target's, that keep the activations at least as exact. Its own widths stand."""
     settings = part.engine.settings
     if region.table:
         own, schemes = region.table.settings, list(_of_table(region))
@@ -87,7 +87,9 @@ def cost_of(region: Region, scheme: Scheme, part: Part) -> Cost:
         stored[copy] = _weight_bytes(planned, scheme, kernel, own)
         unknown = FLOAT_COST if kernel.kind in ("at load", "float") else _UNKNOWN_COST
         time += part.engine.costs.of_layer(planned, kernel.cost or unknown)
-        integer_weights += layer.weights if kernel.kind == "integer" else 0
+        if kernel.kind == "integer":
+            time += part.engine.costs.of_unfused(planned)
+            integer_weights += layer.weights
     nodes = _NODE_BYTES[kernel.kind] * len(region.layers)
     shape = "depthwise" if layer.is_depthwise else "pointwise" if layer.is_pointwise else "other"
     work = f"{kernel.kind} {'dense' if layer.is_dense else shape}".replace("at load", "float")

@@ -1,14 +1,19 @@
 """One model's regions, and solving for their schemes under any budget."""
 
 import time
-from collections.abc import Collection, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
+from quantcli.config.gates import Gates
+from quantcli.evaluate.floor import judge_floor
 from quantcli.evaluate.job import Job
+from quantcli.evaluate.tasks.task import Task
 from quantcli.model.layout import WHOLE
+from quantcli.model.runner import Runner
 from quantcli.numerics.arithmetic import sqnr_db
 from quantcli.numerics.arrays import Array
 from quantcli.quantize.allocate.allocation import Allocation
@@ -17,10 +22,18 @@ from quantcli.quantize.allocate.estimates import Estimates
 from quantcli.quantize.allocate.harm import Harms, Rounding, rounding_behind
 from quantcli.quantize.allocate.knapsack import Knapsack
 from quantcli.quantize.allocate.options import cost_of, other_schemes
-from quantcli.quantize.allocate.regions import Assignment, Link, Region, assigned, regions_and_links
+from quantcli.quantize.allocate.regions import (
+    Assignment,
+    Link,
+    Region,
+    assigned,
+    neighbours,
+    regions_and_links,
+)
 from quantcli.quantize.allocate.search import Search, Trial
 from quantcli.quantize.allocate.trials import Trials
 from quantcli.quantize.part import Part
+from quantcli.quantize.record import NO_FASTER
 from quantcli.quantize.samples import Samples
 from quantcli.quantize.validation import Score, Validation
 from quantcli.system.progress import step
@@ -59,6 +72,7 @@ class Problem:
         self.target = settings.target
         # By the passes that they were measured in.
         self._harms: dict[float, Harms] = {}
+        self._scores: dict[Hashable, Score] = {}
 
     @property
     def unchanged(self) -> Allocation:
@@ -68,27 +82,66 @@ class Problem:
     def trials(self) -> Trials:
         return Trials(self.job, self.samples, self.parts, self._validation)
 
+    @property
+    def task(self) -> Task:
+        return self._validation.task
+
     @cached_property
-    def score(self) -> Score:
-        """With the config's schemes."""
-        return self._score_of({})
+    def gates_on_costs(self) -> Gates:
+        """The user's on size and integer share, with those that a baseline implies."""
+        gates, baseline = self.job.config.gates, self.job.baseline
+        sizes, shares = [gates.max_size_ratio], [gates.min_integer_share]
+        if baseline and baseline.size_ratio is not None:
+            sizes.append(baseline.size_ratio + gates.tolerance.size_ratio)
+        if baseline and baseline.kernels and baseline.kernels.integer_share:
+            shares.append(max(baseline.kernels.integer_share - gates.tolerance.integer_share, 0))
+        return Gates(
+            max_size_ratio=min(filter(None, sizes), default=None),
+            min_integer_share=max(filter(None, shares), default=None),
+        )
 
-    def is_worse(self, assignment: Assignment) -> bool:
-        """Whether it does worse than the config's schemes, by more than chance."""
-        return bool(assignment) and self._score_of(assignment).is_below(self.score)
+    def score(self, assignment: Assignment, refits: bool = False) -> Score:
+        """For one graph it has the methods chosen so far, whose choice needed the same scores."""
+        if part := self.parts.get(WHOLE):
+            return part.methods.score(assigned(part.engine.settings, WHOLE, assignment))
+        methods = (x.methods.chosen if refits else x.methods.quick for x in self.parts.values())
+        if (key := (frozenset(assignment.items()), *methods)) not in self._scores:
+            self._scores[key] = self._validation.score(self.trials.build(assignment, refits))
+        return self._scores[key]
 
-    def solve(self, budget: Budget, start: Trial) -> Outcome:
+    def is_worse(self, assignment: Assignment, other: Assignment) -> bool:
+        """By more than chance."""
+        return assignment != other and self.score(assignment).is_below(self.score(other))
+
+    def is_under_floor(self, assignment: Assignment) -> bool:
+        graphs = self.trials.build(assignment, refits=True)
+        measured = self._validation.measure(Runner.load(self.job.model, self.job.runtime, graphs))
+        return not all(verdict.passed for verdict in judge_floor(measured, (), is_exact=False))
+
+    def regions_with(self, scheme: Scheme) -> list[Region]:
+        """Those that could change to it."""
+        return [x for x, others in self._others.items() if scheme in others]
+
+    def time_of(self, assignment: Assignment) -> float:
+        """The estimate, in the target's units."""
+        knapsack = self._knapsack_of(assignment)
+        return float(knapsack.row(lambda x: x.cost.time) @ knapsack.vector(assignment)) or 1.0
+
+    def solve(self, budget: Budget, start: Trial, given: Allocation | None = None) -> Outcome:
+        """A region that keeps the scheme which it was `given` also keeps the reason."""
         schemes = {region: self._schemes(region, budget, start) for region in self.regions}
-        open_regions = {region for region, own in schemes.items() if len(own) > 1}
+        open_regions = {x for x in self.regions if self._allowed(x, budget)}
         if not open_regions:
-            return Outcome(self.unchanged, start, start.failed)
+            return Outcome(given or self.unchanged, start, start.failed)
 
         knapsack, harms = self._knapsack(schemes), self._harms_for(budget)
         harm = _harm_row(knapsack, open_regions if budget.passes else (), harms)
         start_harm = float(harm @ knapsack.vector(start.assignment))
-        if budget.spare_integers is not None:  # where most roundings are not measured
-            start_harm = max(start_harm, 10 ** (-self.score.pooled / 10))
-        estimates = Estimates(knapsack, budget.gates, self.job.model.stored_bytes, self._reserve())
+        if budget.is_partial:
+            start_harm = max(start_harm, 10 ** (-self.score(start.assignment).pooled / 10))
+        estimates = Estimates(
+            knapsack, budget.gates, self.job.model.stored_bytes, self._reserve(budget)
+        )
         search = Search(knapsack, estimates, harm, start_harm, budget, self.trials, start)
         with step("Choosing each layer's scheme"):
             trial = search.run()
@@ -96,16 +149,32 @@ class Problem:
         chosen, vector = trial.assignment, knapsack.vector(trial.assignment)
         reasons = {}
         for region, scheme in chosen.items():
-            saved = estimates.time @ (knapsack.without_change(vector, region) - vector)
-            reasons[region] = _reason(region, scheme, budget, is_faster=saved > 0)
+            if given and given.assignment.get(region) == scheme:
+                reasons[region] = given.reasons[region]
+            else:
+                saved = estimates.time @ (knapsack.without_change(vector, region) - vector)
+                reasons[region] = _reason(region, scheme, budget, is_faster=saved > 0)
         allocation = Allocation(self.parts, self.regions, chosen, reasons, self._alone_db(harms))
         return Outcome(allocation, trial, search.conflict(trial) if trial.failed else ())
 
+    def allocation(self, assignment: Assignment, budget: Budget) -> Allocation:
+        """For an assignment that needed no search."""
+        reasons = {x: _reason(x, scheme, budget, False) for x, scheme in assignment.items()}
+        return Allocation(self.parts, self.regions, assignment, reasons)
+
+    @cached_property
+    def _others(self) -> dict[Region, list[Scheme]]:
+        return {region: other_schemes(region, self.parts[region.part]) for region in self.regions}
+
+    def _allowed(self, region: Region, budget: Budget) -> list[Scheme]:
+        return [scheme for scheme in self._others[region] if budget.allows(region, scheme)]
+
+    def _knapsack_of(self, assignment: Assignment) -> Knapsack:
+        return self._knapsack({x: [x.scheme, assignment.get(x, x.scheme)] for x in self.regions})
+
     def _schemes(self, region: Region, budget: Budget, start: Trial) -> list[Scheme]:
-        others = other_schemes(region, self.parts[region.part])
-        allowed = (scheme for scheme in others if budget.allows(region, scheme))
         at_start = start.assignment.get(region, region.scheme)
-        return list(dict.fromkeys([region.scheme, at_start, *allowed]))
+        return list(dict.fromkeys([region.scheme, at_start, *self._allowed(region, budget)]))
 
     def _knapsack(self, schemes: Mapping[Region, Sequence[Scheme]]) -> Knapsack:
         costs = {name: part.engine.costs for name, part in self.parts.items()}
@@ -115,7 +184,11 @@ class Problem:
             region: {scheme: cost_of(region, scheme, self.parts[region.part]) for scheme in own}
             for region, own in schemes.items()
         }
-        return Knapsack(options, {x: costs[x.part].of_conversion(x.quantizer) for x in self.links})
+        conversions = {x: costs[x.part].of_conversion(x.quantizer) for x in self.links}
+        borders = defaultdict[tuple[Region, Region], float](float)
+        for first, second, planned, share in neighbours(self.regions):
+            borders[first, second] += share * costs[second.part].of_layout(planned)
+        return Knapsack(options, conversions, borders)
 
     def _harms_for(self, budget: Budget) -> Harms:
         if budget.passes not in self._harms:
@@ -139,8 +212,10 @@ class Problem:
                 known[region] += harms.known.get(Rounding(link), 0) / len(link.regions)
         return {region: sqnr_db(1.0, harm) for region, harm in known.items()}
 
-    def _reserve(self) -> int:
+    def _reserve(self, budget: Budget) -> int:
         """The room for the biases that refitting may add to a trial."""
+        if budget.gates.max_size_ratio is None:
+            return 0
         total = 0
         for name, part in self.parts.items():
             if part.methods.may_refit:
@@ -149,12 +224,6 @@ class Problem:
                     if planned.takes_bias and solved[planned.layer.label].bias is None:
                         total += 4 * planned.layer.weights // planned.layer.depth + _BIAS_BYTES
         return total
-
-    def _score_of(self, assignment: Assignment) -> Score:
-        """With the quick methods. For one graph, the choice of methods needs the same scores."""
-        if part := self.parts.get(WHOLE):
-            return part.methods.score(assigned(part.engine.settings, WHOLE, assignment))
-        return self._validation.score(self.trials.build(assignment))
 
     @cached_property
     def _validation(self) -> Validation:
@@ -184,8 +253,8 @@ def _reason(region: Region, scheme: Scheme, budget: Budget, is_faster: bool) -> 
         return "it saves room at the least harm"
     if scheme.weight_bits > region.scheme.weight_bits:
         return f"its weights do too much harm in {region.scheme.weight_bits} bits"
-    if is_faster:
-        return "it is faster, with the conversions around it"
+    if is_faster or budget.prefers_float:
+        return NO_FASTER
     if region.scheme.activation_bits is None:
         return "it takes less room"
     if not budget.trusts_ranges:

@@ -1,8 +1,10 @@
 """What the allocator decides on: regions, and the quantized tensors between them."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+
+import onnx_ir as ir
 
 from quantcli.numerics.sets import connected
 from quantcli.quantize.plan.plan import LayerPlan, Plan, Quantizer, TablePlan
@@ -10,6 +12,8 @@ from quantcli.quantize.settings import Settings
 from quantcli.targets.scheme import FLOAT, W8_SPLIT, Scheme
 
 _FLOAT_REASON = "rounding its weights does too much harm"
+# An activation, a scale, a shift and a sum or a join.
+_MOST_BETWEEN = 5
 
 
 @dataclass(frozen=True, eq=False)
@@ -120,6 +124,24 @@ def _links(part: str, plan: Plan, region_of: Mapping[str, Region]) -> list[Link]
         if quantizer.format.kind != "float"
     )
     return [link for link in links if link.regions]
+
+
+def neighbours(regions: Sequence[Region]) -> Iterator[tuple[Region, Region, LayerPlan, float]]:
+    """Convolutions with only a few plain operators between them.
+
+    Each pair comes with its second layer, and the share of that one's input that the first gives.
+    """
+    planned = {x.layer.node: (region, x) for region in regions for x in region.layers}
+    for region, second in planned.values():
+        found, nodes = set[ir.Node](), [second.layer.input.producer()]
+        for _ in range(_MOST_BETWEEN if second.layer.window else 0):
+            found |= {node for node in nodes if node and node in planned}
+            plain = (node for node in nodes if node and node not in planned)
+            nodes = list(dict.fromkeys(x.producer() for node in plain for x in node.inputs if x))
+        for node in sorted(found, key=lambda node: node.name or ""):
+            first, layer = planned[node]
+            if layer.layer.window and first is not region:
+                yield first, region, second, 1 / len(found)
 
 
 def assigned(settings: Settings, part: str, assignment: Assignment) -> Settings:

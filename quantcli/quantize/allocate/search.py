@@ -7,12 +7,13 @@ from itertools import combinations
 
 import numpy as np
 
+from quantcli.config.gates import Gates
 from quantcli.evaluate.gates import limits_drift
 from quantcli.evaluate.record import Measurements
 from quantcli.numerics.arrays import Array
 from quantcli.quantize.allocate.budget import MOST_EXACT, Budget
 from quantcli.quantize.allocate.estimates import Estimates
-from quantcli.quantize.allocate.knapsack import Knapsack, Limit
+from quantcli.quantize.allocate.knapsack import Column, Knapsack, Limit
 from quantcli.quantize.allocate.regions import Assignment, Region
 from quantcli.quantize.allocate.trials import Drift, Trials, failed_costs
 from quantcli.targets.scheme import FLOAT, Scheme
@@ -40,6 +41,8 @@ class Trial:
 
 
 def try_out(trials: Trials, assignment: Assignment, budget: Budget, refits: bool = False) -> Trial:
+    if budget.gates == Gates():
+        return Trial(assignment, Measurements(), None, ())
     graphs = trials.build(assignment, refits)
     costs = trials.costs(graphs, budget.gates)
     drift = trials.drift(graphs, budget.gates) if limits_drift(budget.gates) else None
@@ -78,7 +81,8 @@ class Search:
         if "max_latency_ratio" in self._start.failed:
             self._time_each_kind()
         if self._start.drift is None:
-            return self._trial(None)
+            share = self._budget.harm_share
+            return self._trial(None if share is None else share * self._start_harm)
 
         # Lower the limit on harm until the gates on drift hold.
         failing = self._start_harm if self._start.drift.failed else None
@@ -219,13 +223,18 @@ class Search:
         own = [Limit(-knapsack.row(lambda x: x.scheme not in (None, FLOAT)), -1)]
         if not budget.trusts_ranges:
             own.append(Limit(knapsack.avoidable(lambda scheme: scheme.is_static), 0))
+        if budget.keeps_changes:
+            own.append(Limit(knapsack.row(self._is_undone), 0))
         if budget.spare_time is not None:
             time = self._estimates.time
             own.append(Limit(time, (1 + budget.spare_time) * float(time @ start)))
-        if budget.spare_integers is not None:
-            integers = knapsack.row(lambda column: column.cost.integer_weights)
-            own.append(Limit(-integers, -(1 - budget.spare_integers) * float(integers @ start)))
         return knapsack.cheapest(prices, [*own, *limits])
+
+    def _is_undone(self, column: Column) -> bool:
+        region = column.subject
+        if not isinstance(region, Region):
+            return False
+        return region in self._start.assignment and column.scheme == region.scheme
 
     def _prices(self) -> Array:
         """Time and size as shares of the start's. Getting smaller than that earns nothing."""
@@ -239,11 +248,12 @@ class Search:
         )
         is_choice = knapsack.row(lambda column: column.scheme is not None)
         change_price = min(_CHANGE_PRICE, _ALL_CHANGES_PRICE / (is_choice @ start))
+        is_change = is_choice * (1 - start)
+        if self._budget.prefers_float:
+            is_change = knapsack.row(lambda x: x.scheme is not None and not x.scheme.at_load)
         time = self._estimates.time
         return np.asarray(
-            time / (time @ start or 1)
-            + growth / (size @ start)
-            + change_price * is_choice * (1 - start)
+            time / (time @ start or 1) + growth / (size @ start) + change_price * is_change
         )
 
     def _harm_of(self, assignment: Assignment) -> float:

@@ -7,7 +7,7 @@ from quantcli.config.quantization import Methods, Override
 from quantcli.config.schema import Config
 from quantcli.evaluate.job import Job
 from quantcli.quantize.allocate.allocation import Allocation
-from quantcli.quantize.allocate.budget import has_float_layers, mixes_widths
+from quantcli.quantize.allocate.budget import has_aim, mixes_widths
 from quantcli.quantize.allocate.regions import Region
 from quantcli.targets.scheme import FLOAT, Scheme
 
@@ -39,7 +39,7 @@ def tuned_config(job: Job, allocation: Allocation) -> Config:
         update["overrides"] = tuple(overrides)
     if mixes_widths(config):
         update["mixed_widths"] = False
-    if has_float_layers(config):
+    if has_aim(config):
         update["float_layers"] = False
     tuned = config.model_copy(update=update)
     tuned.model_fields_set.discard("tune")

@@ -4,16 +4,18 @@ from collections.abc import Iterator, Sequence
 
 import onnx_ir as ir
 
+from quantcli.config.fusion import Fusion
 from quantcli.config.matching import exact, sections_for
 from quantcli.evaluate.job import Job
 from quantcli.evaluate.measure import task_of
 from quantcli.evaluate.record import Verdict
 from quantcli.evaluate.tasks.task import Task
 from quantcli.fusion.check import Reference, verified
-from quantcli.fusion.driver import heirs_in
+from quantcli.fusion.driver import fuse, heirs_in
 from quantcli.fusion.prepare import prepare
 from quantcli.fusion.record import Check, FusionRecord
-from quantcli.graph.edit import opset
+from quantcli.fusion.rules import selected
+from quantcli.graph.edit import is_op, opset
 from quantcli.graph.opset import raise_opset
 from quantcli.quantize.plan.plan import PER_CHANNEL_OPSET
 from quantcli.quantize.prepare import float16
@@ -29,6 +31,10 @@ from quantcli.system.errors import ModelError
 from quantcli.system.progress import step
 from quantcli.targets import target_named
 from quantcli.targets.scheme import W8_AT_LOAD
+
+# These take a node apart for speed, which would hide it from the methods and from a target's own
+# kernel. So they wait for the quantized graph, and for a target that asks for them.
+_LATE_RULES = ("prelu",)
 
 
 class FloatModel:
@@ -78,9 +84,11 @@ class FloatModel:
         Any other node that it becomes a part of is excluded in its place.
         """
         self.unfolded: set[str] = set()
+        settings = self._config.fusion
+        settings = settings.model_copy(update={"disable": (*settings.disable, *_LATE_RULES)})
         while True:
             keep_out_of_fusion(prepared, self.unfolded)
-            fused, record = verified(self._reference, prepared, self._config.fusion, self._lower)
+            fused, record = verified(self._reference, prepared, settings, self._lower)
             self._heirs, self._layers = self._last_heirs, layer_names(fused)
             merged = {
                 name: heir
@@ -125,6 +133,14 @@ class FloatModel:
             if self._reference and self._check.status == "equal":
                 self._check = self._reference.check(self._raised[version])
         return self._raised[version]
+
+    def finished(self, quantized: ir.Model) -> ir.Model:
+        """With those of the target's late rules that the config has not switched off."""
+        rules = [x for x in selected(self._config.fusion) if x.name in self.target.late_rules]
+        anchors = [anchor for rule in rules for anchor in rule.anchors]
+        if not any(is_op(node, *anchors) for node in quantized.graph.all_nodes()):
+            return quantized
+        return fuse(quantized, Fusion.model_validate({"rules": [rule.name for rule in rules]}))[0]
 
     def task(self, job: Job) -> Task:
         """What the original does, going by the batch that it was checked on."""

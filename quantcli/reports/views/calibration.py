@@ -7,7 +7,9 @@ from itertools import groupby
 
 from quantcli.evaluate.record import KernelRecord
 from quantcli.quantize.record import (
+    NO_FASTER,
     ActivationRecord,
+    AimRecord,
     CalibrationRecord,
     LayerRecord,
     MethodRecord,
@@ -48,11 +50,31 @@ def facts(record: CalibrationRecord) -> list[tuple[str, str | Cell]]:
     if any(region.reason for region in record.regions):
         schemes = Counter(region.scheme for region in record.regions).most_common()
         rows.append(("Schemes", ", ".join(f"{count} {scheme}" for scheme, count in schemes)))
+    if record.aim and (told := _aim(record.aim, record.regions)):
+        rows.append(("Aim", told))
     by_graph = groupby(record.methods, lambda method: method.name.rpartition(": ")[0])
     for graph, methods in by_graph:
         listed = ", ".join(map(_method, methods))
         rows.append(("Methods", f"{graph}: {listed}" if graph else listed))
     return rows
+
+
+def _aim(aim: AimRecord, regions: Sequence[RegionRecord]) -> str | None:
+    """What was given up, and why; nothing, if the fastest model is all integer and was enough."""
+    parts = []
+    if slow := sum(region.reason == NO_FASTER for region in regions):
+        parts.append(f"float kernels for {counted(slow, 'layer')} where integers are no faster")
+    if aim.fastest_db is not None:
+        price = (
+            f"about {aim.time_ratio - 1:.0%} more time" if aim.time_ratio >= 1.01 else "more room"
+        )
+        parts.append(
+            f"{price} to get from {aim.fastest_db:.1f} to {aim.reached_db:.1f} dB, for an aim of "
+            f"{aim.aim_db:g}"
+        )
+    elif aim.reached_db < aim.aim_db:
+        parts.append(f"{aim.reached_db:.1f} dB for an aim of {aim.aim_db:g}, as the limits allow")
+    return f"took {', and '.join(parts)}. --bits 8 keeps integers throughout." if parts else None
 
 
 def blocks(record: CalibrationRecord, kernels: KernelRecord | None) -> list[Block]:
