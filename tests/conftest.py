@@ -1,5 +1,6 @@
 import os
 
+import pytest
 from hypothesis import HealthCheck, settings
 
 from quantcli.system.threads import NO_TELEMETRY, SERIAL_BLAS
@@ -16,3 +17,9 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def idle_machine(monkeypatch):
+    """Tests run side by side, and must not depend on how long they wait for each other."""
+    monkeypatch.setattr("quantcli.system.load._waited_by_thread", dict)

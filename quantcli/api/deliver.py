@@ -86,7 +86,11 @@ def _measured(job: Job, draft: Draft, files: Files) -> tuple[Measurements, list[
         return measure(job, draft.graphs, files, batches, draft.origin, draft.task)
     ran = try_out(job, draft.graphs, files, batches)
     measured, notes = measure(job, draft.rounded, {}, batches, draft.origin, draft.task)
-    update: dict[str, object] = {"kernels": ran.kernels, "latency": ran.latency}
+    update: dict[str, object] = {
+        "kernels": ran.kernels,
+        "latency": ran.latency,
+        "untimed": ran.untimed,
+    }
     if measured.generation:  # whose times are not those of the written graphs
         untimed = {"prefill": None, "decode": None}
         update["generation"] = measured.generation.model_copy(update=untimed)

@@ -75,6 +75,8 @@ class Report(Record):
     placement: dict[str, int] | None = None
     """With another provider than the CPU's, how many nodes each one ran."""
     latency: LatencyRecord | None = None
+    untimed: str | None = None
+    """Why times are missing that this machine could have given."""
     calibration: CalibrationRecord | None = None
     embedding: EmbeddingRecord | None = None
     fusion: FusionRecord | None = None

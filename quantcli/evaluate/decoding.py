@@ -20,9 +20,9 @@ _FEWEST_PREFILLS = 5
 
 
 def measure_generation(
-    original: Runner, candidate: Runner, samples: Sequence[Batch], timed: bool, note: str
+    original: Runner, candidate: Runner, samples: Sequence[Batch], timed: bool
 ) -> GenerationRecord:
-    """Both have the same driver, which generates. `note` says what a timing lacks."""
+    """Both have the same driver, which generates."""
     counts, seconds = np.zeros(6), list[tuple[Sequence[float], Sequence[float]]]()
     shown: dict[str, Any] = {}
     for sample in track(samples, "Generating with both models"):
@@ -39,8 +39,8 @@ def measure_generation(
         prefills.append((before, after))
     steps = [pair for a, b in seconds for pair in zip(a[1:], b[1:], strict=True)]
     return GenerationRecord(
-        prefill=latency_of(prefills, original.threads, note) if timed else None,
-        decode=latency_of(steps, original.threads, note) if timed and steps else None,
+        prefill=latency_of(prefills, original) if timed else None,
+        decode=latency_of(steps, original) if timed and steps else None,
         **_cached(*counts.tolist()),
         **shown,
     )

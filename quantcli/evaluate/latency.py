@@ -1,12 +1,14 @@
-"""Timing two models in turns, so that a busy machine slows both alike."""
+"""Timing two models in turns, so that whatever slows the machine slows both alike."""
 
 import time
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
+from quantcli.evaluate.job import Job
 from quantcli.evaluate.record import LatencyRecord
-from quantcli.model.runner import Runner
+from quantcli.model.runner import Rewritten, Runner
 from quantcli.runtime.samples import Batch
 from quantcli.system.progress import step
 
@@ -20,8 +22,21 @@ _LONG_SECONDS = 0.05
 _TOO_SMALL_MS, _SLOWER = 1.0, 1.05
 # However small the model, it is slower if three quarters of the pairs are above this ratio.
 _CLEARLY_SLOWER = 1.1
+_IN_CPU_TIME = "in CPU time on one thread, since threads had to wait for a core"
 
 Pairs = Sequence[tuple[float, float]]
+
+
+def on_one_thread(job: Job, graphs: Rewritten) -> tuple[Runner, Runner]:
+    """The original and a candidate with these `graphs`, to be timed where the machine is busy.
+
+    There a run on several threads mostly waits for the one that has lost its core, and any two
+    models seem about as fast. One thread's CPU time does not depend on that.
+    """
+    alone = replace(job.runtime, threads=1, counts_cpu_time=True)
+    with step("Loading both models for one thread"):
+        before, after = (Runner.load(job.model, alone, x, packed=True) for x in (None, graphs))
+    return before, after
 
 
 def measure_latency(
@@ -34,7 +49,7 @@ def measure_latency(
         return reference.seconds[-1], candidate.seconds[-1]
 
     def seems_slower() -> bool:
-        return len(pairs) < _SURE_PAIRS and is_clearly_slower(latency_of(pairs, None))
+        return len(pairs) < _SURE_PAIRS and is_clearly_slower(latency_of(pairs, reference))
 
     if not reference.seconds:  # the first run allocates
         pair()
@@ -49,10 +64,10 @@ def measure_latency(
             and (spent < budget or gated or seems_slower())
         ):
             pairs.append(pair())
-    return latency_of(pairs, reference.threads)
+    return latency_of(pairs, reference)
 
 
-def latency_of(pairs: Pairs, threads: int | None, note: str = "") -> LatencyRecord:
+def latency_of(pairs: Pairs, runner: Runner) -> LatencyRecord:
     before, after = np.transpose(pairs)
     low, ratio, high = np.quantile(after / before, [0.25, 0.5, 0.75]).tolist()
     return LatencyRecord(
@@ -61,19 +76,19 @@ def latency_of(pairs: Pairs, threads: int | None, note: str = "") -> LatencyReco
         ratio=ratio,
         spread=(low, high),
         pairs=len(pairs),
-        threads=threads,
-        note=note,
+        threads=runner.threads,
+        note=_IN_CPU_TIME if runner.counts_cpu_time else "",
     )
 
 
 def is_slower(latency: LatencyRecord) -> bool:
     """Whether the candidate is surely slower, in a model that is large enough to time."""
-    clear = latency.spread is not None and latency.spread[0] > 1 and not latency.note
+    clear = latency.spread is not None and latency.spread[0] > 1
     return clear and latency.ratio > _SLOWER and latency.before_ms >= _TOO_SMALL_MS
 
 
 def is_clearly_slower(latency: LatencyRecord) -> bool:
     """The same, or so much slower that even the timing of a tiny model shows it."""
-    if latency.spread is None or latency.note:
+    if latency.spread is None:
         return False
     return is_slower(latency) or latency.spread[0] > _CLEARLY_SLOWER

@@ -21,7 +21,7 @@ from quantcli.evaluate.compare import tally
 from quantcli.evaluate.decoding import measure_generation
 from quantcli.evaluate.job import Job
 from quantcli.evaluate.joining import joined_kernels
-from quantcli.evaluate.latency import latency_of, measure_latency
+from quantcli.evaluate.latency import measure_latency, on_one_thread
 from quantcli.evaluate.record import GenerationRecord, KernelRecord, LatencyRecord, Measurements
 from quantcli.evaluate.tasks import recognise
 from quantcli.evaluate.tasks.evidence import Evidence
@@ -38,6 +38,7 @@ from quantcli.runtime.session import Session, input_specs
 from quantcli.runtime.states import is_cache, recurrent_inputs, state_pairs
 from quantcli.system import memory
 from quantcli.system.errors import ConfigError, DataError, ModelError
+from quantcli.system.load import Load
 from quantcli.system.progress import step, track
 from quantcli.system.scratch import working_folder
 
@@ -47,8 +48,7 @@ _PACKED_BELOW_BYTES = 1 << 30
 _CACHED_TEXTS = 2
 # Outputs beyond this, such as a language model's logits, cost more to keep than the model does.
 _SPOOLED_BELOW_BYTES = 1 << 30
-_UNPACKED = "the original without packed weights, to save memory"
-_APART = "not paired, and without packed weights, to save memory"
+_TOO_LARGE = "both models would not fit in memory as they really run; --max-latency times them"
 
 # The files that a candidate's graphs are written to, by their part.
 Files = Mapping[str, Path]
@@ -58,7 +58,7 @@ class Candidate:
     """The model under test: its runner, and what the runtime made of its graphs."""
 
     def __init__(self, job: Job, graphs: Rewritten, files: Files, scratch: Path) -> None:
-        self._job, self._graphs, device = job, graphs, job.device
+        self._job, self.graphs, device = job, graphs, job.device
         # Other providers may compile nodes, after which the runtime refuses to save its graph.
         saves = device.provider in ("CPUExecutionProvider", "CUDAExecutionProvider")
         needed = [
@@ -74,7 +74,13 @@ class Candidate:
                 # With seeds, it draws the same numbers as the original.
                 path = None if is_random(graph) else files.get(part)
                 optimized = self._optimized.get(part)
-                sessions[part] = Session(seeded(graph), device, path=path, optimized=optimized)
+                sessions[part] = Session(
+                    seeded(graph),
+                    device,
+                    packed=_is_gated(job) or None,
+                    path=path,
+                    optimized=optimized,
+                )
         self.runner = Runner(job.model.driver, sessions)
         self.placement = None
         if not device.is_cpu:
@@ -89,20 +95,23 @@ class Candidate:
 
     def observing(self) -> Runner:
         """Its runner, which also shows the inner values if the model has any."""
-        graphs = {part: observed(self._job.model, x) for part, x in self._graphs.items()}
-        if all(graphs[part] is graph for part, graph in self._graphs.items()):
+        graphs = {part: observed(self._job.model, x) for part, x in self.graphs.items()}
+        if all(graphs[part] is graph for part, graph in self.graphs.items()):
             return self.runner
         sessions = {part: Session(seeded(x), self._job.device) for part, x in graphs.items()}
         return replace(self.runner, exposed=sessions)
 
+    def unload(self) -> None:
+        vars(self).pop("runner", None)
+
     def finish(self) -> KernelRecord | None:
         """Unload the model, and read which kernels it ran on."""
-        del self.runner
+        self.unload()
         if not self._knows_kernels:
             return None
         records = {
             part: kernels.read_kernels(graph, self._optimized.get(part), self._job.device.foreign)
-            for part, graph in self._graphs.items()
+            for part, graph in self.graphs.items()
         }
         return joined_kernels(self._job.model, records)
 
@@ -122,10 +131,8 @@ class Reference:
 
     def __init__(self, job: Job, batches: Sequence[Batch]) -> None:
         self._job, size = job, job.model.stored_bytes
-        self._gated = job.config.gates.max_latency_ratio is not None
-        self._packed = self._gated or size < _PACKED_BELOW_BYTES
-        runner = self._loaded
-        self.seconds = runner.seconds
+        self._packed = _is_gated(job) or size < _PACKED_BELOW_BYTES
+        runner, self._load = self._loaded, Load()
         self.outputs: Iterable[Results] = map(runner.run, batches)
         if size >= _LARGE_BYTES:
             del self._loaded
@@ -142,29 +149,56 @@ class Reference:
             return Runner.load(self._job.model, self._job.runtime, packed=self._packed)
 
     @property
-    def _is_timed(self) -> bool:
-        return not self._job.runtime.foreign and self._job.device == self._job.runtime
+    def untimed(self) -> str | None:
+        """Why times are missing that this machine could have given."""
+        return None if self._packed else _TOO_LARGE
 
-    def latency(self, candidate: Runner, batch: Batch) -> LatencyRecord | None:
-        if not self._is_timed:
+    def side_by_side(
+        self, candidate: Candidate, batch: Batch, texts: Sequence[Batch] = ()
+    ) -> tuple[LatencyRecord | None, GenerationRecord | None]:
+        """The times for `batch`, and how a decoder generates after the `texts`."""
+        job = self._job
+        is_timed = self._packed and not job.runtime.foreign and job.device == job.runtime
+
+        def measured(
+            original: Runner, other: Runner
+        ) -> tuple[LatencyRecord | None, GenerationRecord | None]:
+            elapsed, latency = time.monotonic() - job.started, None
+            if is_timed:
+                latency = measure_latency(original, other, batch, elapsed, _is_gated(job))
+            return latency, _generation(job, original, other, texts, is_timed) if texts else None
+
+        if not (is_timed or texts):
+            return None, None
+        load, may_repeat = Load(), is_timed and job.runtime.is_cpu
+        if not (may_repeat and self._load.is_busy()):
+            found = measured(self._loaded, candidate.runner)
+            if not (may_repeat and load.is_busy()):
+                return found
+        self.outputs = ()
+        vars(self).pop("_loaded", None)
+        candidate.unload()
+        return measured(*on_one_thread(job, candidate.graphs))
+
+
+def _generation(
+    job: Job, original: Runner, candidate: Runner, texts: Sequence[Batch], is_timed: bool
+) -> GenerationRecord | None:
+    """Also for a decoder of one graph, whose drift is measured without its cache."""
+    model = job.model
+    if not isinstance(model.driver, Generating):
+        if not _has_cache(model.main.model, texts[0]):
             return None
-        if not self._packed:
-            pairs = list(zip(self.seconds, candidate.seconds, strict=False))
-            return latency_of(pairs[1:] or pairs, candidate.threads, _APART)
-        elapsed = time.monotonic() - self._job.started
-        return measure_latency(self._loaded, candidate, batch, elapsed, self._gated)
+        driver = Generating({DECODER: model.main}, job.config.data)
+        original, candidate = (
+            Runner(driver, {DECODER: x.sessions[model.driver.main]}) for x in (original, candidate)
+        )
+        texts = driver.samples(texts)
+    return measure_generation(original, candidate, texts[:_CACHED_TEXTS], is_timed)
 
-    def generation(self, candidate: Runner, few: Sequence[Batch]) -> GenerationRecord | None:
-        """Also for a decoder of one graph, whose drift is measured without its cache."""
-        model, runners = self._job.model, [self._loaded, candidate]
-        if not isinstance(model.driver, Generating):
-            if not _has_cache(model.main.model, few[0]):
-                return None
-            driver = Generating({DECODER: model.main}, self._job.config.data)
-            runners = [Runner(driver, {DECODER: x.sessions[model.driver.main]}) for x in runners]
-            few = driver.samples(few)
-        note = "" if self._packed else _UNPACKED
-        return measure_generation(runners[0], runners[1], few[:_CACHED_TEXTS], self._is_timed, note)
+
+def _is_gated(job: Job) -> bool:
+    return job.config.gates.max_latency_ratio is not None
 
 
 def _has_cache(model: ir.Model, batch: Batch) -> bool:
@@ -223,14 +257,14 @@ def measure(
             sketches=sketches,
         )
         few = [task.shortened(x) if task else x for x in batches[:_CACHED_TEXTS]]
-        latency = reference.latency(candidate.runner, few[0] if is_large else batches[0])
-        generation = None
-        if measured.task and measured.task.kl is not None:
-            generation = reference.generation(candidate.runner, few)
+        texts = few if measured.task and measured.task.kl is not None else []
+        timed_on = few[0] if is_large else batches[0]
+        latency, generation = reference.side_by_side(candidate, timed_on, texts)
         measured = measured.model_copy(
             update={
                 "task": measured.task if has_task else None,
                 "latency": latency,
+                "untimed": reference.untimed,
                 "generation": generation,
                 "kernels": candidate.finish(),
                 "placement": candidate.placement,
@@ -259,9 +293,12 @@ def try_out(job: Job, graphs: Rewritten, files: Files, data: Sequence[Batch]) ->
         if reference:
             for _ in candidate.runner.beside(reference.outputs, twice):
                 pass
-            latency = reference.latency(candidate.runner, twice[0])
+            latency, _ = reference.side_by_side(candidate, twice[0])
         return Measurements(
-            kernels=candidate.finish(), latency=latency, placement=candidate.placement
+            kernels=candidate.finish(),
+            latency=latency,
+            untimed=reference.untimed if reference else None,
+            placement=candidate.placement,
         )
 
 

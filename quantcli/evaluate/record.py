@@ -324,6 +324,7 @@ class Measurements(Record):
     kernels: KernelRecord | None = None
     placement: dict[str, int] | None = None
     latency: LatencyRecord | None = None
+    untimed: str | None = None
 
     @property
     def real_drift(self) -> DriftRecord | None:

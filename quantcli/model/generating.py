@@ -6,7 +6,6 @@ A candidate is led along the original's tokens, so that the two give logits for 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from time import perf_counter
 from typing import Self
 
 import numpy as np
@@ -154,8 +153,8 @@ class Generating(Driver):
 
 def begun(generator: Generator, batch: Batch) -> tuple[State, float]:
     """The state before the first token, and the seconds that any encoder took."""
-    started = perf_counter()
-    return generator.begin(batch), perf_counter() - started
+    started = generator.clock()
+    return generator.begin(batch), generator.clock() - started
 
 
 def _unpadded(batch: Batch) -> Batch:

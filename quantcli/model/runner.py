@@ -1,5 +1,6 @@
 """A model whose graphs are loaded."""
 
+import time
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Self
@@ -50,6 +51,10 @@ class Runner:
     @property
     def threads(self) -> int:
         return self.sessions[self.driver.main].threads
+
+    @property
+    def counts_cpu_time(self) -> bool:
+        return self.sessions[self.driver.main].clock is time.thread_time
 
     def run(self, batch: Batch) -> Results:
         return self._timed(self.driver.run(self.sessions, batch))

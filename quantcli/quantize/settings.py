@@ -45,6 +45,8 @@ class NodeSettings:
     seed: int
     # An operator's section or an override gives its widths, so the allocator leaves them.
     has_own_bits: bool = False
+    # They give it those or any other setting, so only `--tune` may change its scheme.
+    is_singled_out: bool = False
     float_reason: str | None = None
     # With this, a layer computes in float, but its weight is still stored as codes.
     compute_reason: str | None = None
@@ -87,6 +89,9 @@ class NodeSettings:
             thorough=own.effort != "fast",
             seed=own.seed,
             has_own_bits=any(section.bits for section in sections_for(config, names, types)),
+            is_singled_out=any(
+                x.model_fields_set - {"match"} for x in sections_for(config, names, types)
+            ),
             float_reason=reason,
             widened=config.bits.weights == 4 and own.bits.weights == 8,
         )

@@ -1,6 +1,5 @@
 """Running a decoder token by token through its own cache, after its encoder if it has one."""
 
-import time
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
@@ -47,6 +46,7 @@ class Generator:
 
     def __init__(self, graphs: Mapping[str, Graph], head_size: int | None) -> None:
         self.graphs, self._head_size = graphs, head_size
+        self.clock = graphs[DECODER].session.clock
         self.has_cache = any(is_cache(x.name) for x in graphs[self.part_for(later=True)].inputs)
 
     def part_for(self, later: bool) -> str:
@@ -126,9 +126,9 @@ class Generator:
         spent: float = 0.0,
     ) -> Trace:
         """`spent` is the encoder's time."""
-        tokens, rows, clock = [], [], [time.perf_counter() - spent]
+        tokens, rows, clock = [], [], [self.clock() - spent]
         for logits, token, _ in self.steps(state, prompt, forced, ends):
-            clock.append(time.perf_counter())
+            clock.append(self.clock())
             tokens.append(token)
             rows.append(logits)
         return Trace(tokens, np.concatenate(rows), np.diff(clock).tolist())

@@ -40,6 +40,8 @@ class Runtime:
     options: tuple[tuple[str, str], ...] = ()
     # Whether a session keeps the memory of one run for the next.
     keeps_memory: bool = True
+    # Runs are timed by the CPU time of the calling thread, which has to be the only one.
+    counts_cpu_time: bool = False
 
     @property
     def is_cpu(self) -> bool:
@@ -126,6 +128,7 @@ class Session:
         if is_large:
             memory.release()
         self.threads, self.last_seconds = runtime.cores, 0.0
+        self.clock = time.thread_time if runtime.counts_cpu_time else time.perf_counter
         self._further_feeds: Feeds = {}
         self.output_names: list[str] = [output.name for output in self._session.get_outputs()]
         self.optional_inputs = {x.name for x in self._session.get_overridable_initializers()}
@@ -146,9 +149,9 @@ class Session:
     def run(self, batch: Batch, outputs: Sequence[str] | None = None) -> dict[str, Array]:
         names = list(self.output_names if outputs is None else outputs)
         try:
-            start = time.perf_counter()
+            start = self.clock()
             results = self._session.run(names, {**batch.feeds, **self._further_feeds})
-            self.last_seconds = time.perf_counter() - start
+            self.last_seconds = self.clock() - start
             return dict(zip(names, results, strict=True))
         except Exception as error:
             raise ModelError(

@@ -44,7 +44,7 @@ def test_nothing_is_kept_unless_asked(calibrate):
 
 @pytest.mark.parametrize("effort", ["fast", "balanced"])
 def test_another_observer_does_not_rerun_the_model(calibrate, effort):
-    calibrate(effort=effort)
+    calibrate(effort=effort, bits=8)
     for observer in ("abs_max", "min_max", "avg", "percentile", "entropy", "mse"):
         content, passes, _ = calibrate(effort=effort, observer=observer)
         assert passes == 0, observer

@@ -132,7 +132,9 @@ def alive(monkeypatch):
 
 
 def test_each_large_model_is_loaded_once_and_alone(delivering, alive):
-    assert delivering(1.1).report.drift.outputs[0].sqnr_db == pytest.approx(20, abs=0.01)
+    report = delivering(1.1).report
+    assert report.drift.outputs[0].sqnr_db == pytest.approx(20, abs=0.01)
+    assert report.latency is None and "--max-latency" in report.untimed
     assert alive == [1, 1]
 
 
@@ -148,10 +150,11 @@ def test_outputs_that_outweigh_the_model_are_not_kept(delivering, alive, monkeyp
     assert alive == [1, 2]
 
 
-def test_without_drift_the_original_is_only_timed(delivering, alive):
+def test_without_drift_the_original_is_only_timed(delivering, alive, monkeypatch):
+    monkeypatch.setattr(measure, "_PACKED_BELOW_BYTES", 1 << 30)
     report = delivering(1.1, measure_drift=False).report
-    assert report.drift is None and report.latency.ratio > 0 and alive == [1, 1]
-    assert delivering(1.0, runnable=False).output is None and alive == [1, 1]
+    assert report.drift is None and report.latency.ratio > 0 and alive == [1, 1, 2]
+    assert delivering(1.0, runnable=False).output is None and alive == [1, 1, 2]
 
 
 def test_a_latency_gate_times_both_models(delivering):

@@ -31,7 +31,7 @@ LAYOUTS = [
 def merged(tmp_path_factory):
     folder, text = export(tmp_path_factory.mktemp("merged") / "model", ENCODER, MERGED)
     small = folder.with_name("small")
-    return folder, text, quantcli.calibrate(folder, text, small, methods={"rounding": True})
+    return folder, text, quantcli.calibrate(folder, text, small, bits=8, methods={"rounding": True})
 
 
 def spoil(path, name):
@@ -44,7 +44,7 @@ def spoil(path, name):
 @pytest.mark.parametrize("names", LAYOUTS, ids=" ".join)
 def test_each_layout_gives_a_folder_of_the_same_names_that_is_judged_as_a_whole(tmp_path, names):
     folder, text = export(tmp_path / "model", *names)
-    report = quantcli.calibrate(folder, text, tmp_path / "small", show_samples=True).report
+    report = quantcli.calibrate(folder, text, tmp_path / "small", bits=8, show_samples=True).report
     written = {x.name for x in (tmp_path / "small").iterdir()}
     assert written == {".quantcli.json", *(x.name for x in folder.iterdir())}
     assert report.task.name == ("generation" if ENCODER in names else "language-model")

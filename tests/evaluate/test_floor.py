@@ -76,7 +76,7 @@ def test_ids_are_judged_beside_floats_that_a_gate_accepts(tmp_path):
     fine = net.op("Mul", net.graph.output[0].name, net.const(1000.0))
     net.output(net.op("Cast", fine, to=onnx.TensorProto.INT64, out="bucket"))
     result = quantcli.calibrate(
-        net.save(tmp_path), X, tmp_path / "q.onnx", gates={"min_sqnr_db": 20}
+        net.save(tmp_path), X, tmp_path / "q.onnx", bits=8, gates={"min_sqnr_db": 20}
     )
     assert failures(result.report) == [("floor", "bucket")] and result.output is None
 

@@ -1,17 +1,19 @@
 """The clock is scripted, so nothing here is timed."""
 
-from itertools import chain, cycle, repeat
+from itertools import chain, count, cycle, repeat
 from types import SimpleNamespace
 
 import pytest
 
+import quantcli
 from quantcli.config.schema import Config
 from quantcli.evaluate.advice import slowness
 from quantcli.evaluate.latency import measure_latency
+from tests.decoders import export
 
 
 class Scripted:
-    threads = 1
+    threads, counts_cpu_time = 1, False
 
     def __init__(self, *milliseconds):
         self.seconds, self._times = [], cycle(milliseconds)
@@ -58,3 +60,13 @@ def test_timing_goes_past_its_share_only_for_a_warning_or_a_gate(monkeypatch, af
     clock = SimpleNamespace(perf_counter=chain([0], repeat(0.5)).__next__)
     monkeypatch.setattr("quantcli.evaluate.latency.time", clock)
     assert measure_latency(Scripted(10), Scripted(after), None, 0, gated).pairs == pairs
+
+
+@pytest.mark.parametrize("busy", [False, True])
+def test_where_threads_wait_for_a_core_it_goes_by_one_threads_cpu_time(tmp_path, monkeypatch, busy):
+    waits = count(step=1000 * busy)
+    monkeypatch.setattr("quantcli.system.load._waited_by_thread", lambda: {"1": next(waits)})
+    folder, text = export(tmp_path / "model", "model.onnx")
+    report = quantcli.compare(folder, folder, text, threads=2).report
+    for latency in (report.latency, report.generation.prefill, report.generation.decode):
+        assert (latency.threads, "CPU time" in latency.note) == (1 if busy else 2, busy)

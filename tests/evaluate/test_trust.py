@@ -161,7 +161,7 @@ def test_weights_outside_known_layers_count_in_the_integer_share(calibrate):
     net = Net("hidden")
     y = net.op("Mul", net.dense(net.input("x", ["batch", 96, 32]), 32, 32), net.random(96, 32))
     net.output(y)
-    kernels = calibrate(net.batches(8), net).kernels
+    kernels = calibrate(net.batches(8), net, bits=8).kernels
     assert (kernels.other_weights, kernels.integer_share) == (96 * 32, 0.25)
 
 

@@ -9,7 +9,7 @@ import numpy as np
 from hypothesis import strategies as st
 from onnx import TensorProto
 
-from tests.nets import Net
+from tests.nets import Net, describe
 
 END = np.iinfo(np.int64).max
 
@@ -82,14 +82,18 @@ class Pattern:
     build: Callable[[Draw], str]
     gone: set[str]
     made: set[str]
+    # It is for speed or for a later stage, and need not leave fewer nodes.
+    may_grow: bool = False
 
 
 PATTERNS: dict[str, Pattern] = {}
 
 
-def pattern(gone: str = "", made: str = "") -> Callable[[Callable[[Draw], str]], None]:
+def pattern(
+    gone: str = "", made: str = "", may_grow: bool = False
+) -> Callable[[Callable[[Draw], str]], None]:
     def register(build: Callable[[Draw], str]) -> None:
-        PATTERNS[build.__name__] = Pattern(build, set(gone.split()), set(made.split()))
+        PATTERNS[build.__name__] = Pattern(build, set(gone.split()), set(made.split()), may_grow)
 
     return register
 
@@ -108,6 +112,30 @@ def identity(d: Draw) -> str:
         kind = d.one_of("Identity", "Concat", "Sum")
         y = d.net.op(kind, y, **({"axis": 0} if kind == "Concat" else {}))
     return y
+
+
+@pattern("PRelu", may_grow=True)
+def prelu(d: Draw) -> str:
+    channels = d.size(2)
+    y = d.net.op("Tanh", d.input("batch", channels, 3, 3))
+    shape = d.one_of((channels, 1, 1), (1, channels, 1, 1), (1,))
+    return d.net.op("PRelu", y, d.net.random(*shape))
+
+
+@pattern("Identity", may_grow=True)
+def loop_constants(d: Draw) -> str:
+    net, width = d.net, d.size(2)
+    x, names = net.op("Tanh", d.input(3, width)), [net.fresh("carried") for _ in range(4)]
+    with net.subgraph() as body:
+        body.input.extend([describe(names[0], [], "i8"), describe(names[1], [], bool)])
+        body.input.append(describe(names[2], [width, width], net.dtype))
+        body.input.append(describe(names[3], [3, width], net.dtype))
+        state = net.op("MatMul", names[3], names[2])
+        net.output(net.op("Or", names[1], names[1]), net.op("Identity", names[2]), state)
+    kept = net.op("Loop", net.const(2), net.const(True), net.random(width, width), x, body=body)
+    net.graph.node[-1].output.append(last := net.fresh("last"))
+    result = net.op("MatMul", last, kept) if d.flag() else last
+    return net.op("Reshape", result, net.const([width, 3]))
 
 
 @pattern("Dropout")

@@ -38,7 +38,7 @@ def test_fuses_once_and_for_all(rule: str, data: st.DataObject) -> None:
     assert rule in applied(record)
     assert not pattern.gone & set(op_types(model))
     assert pattern.made <= set(op_types(model))
-    assert record.nodes_after < record.nodes_before
+    assert pattern.may_grow or record.nodes_after < record.nodes_before
 
     again, second = fuse(prepare(model, fold=False), Fusion(runtime_operators=rule in OWN))
     assert not applied(second)

@@ -64,6 +64,11 @@ class Run:
 
 
 def calibrated(net: Net | Path, folder: Path, name: str = "out", **settings) -> Run:
+    """With the config's schemes. Left to its aim, quantcli would run most toys on float kernels."""
+    return aimed(net, folder, name, **{"float_layers": False, **settings})
+
+
+def aimed(net: Net | Path, folder: Path, name: str = "out", **settings) -> Run:
     source = net.save(folder) if isinstance(net, Net) else net
     output = folder / f"{name}.onnx"
     data = settings.pop("data", source.parent / "calib")

@@ -1,27 +1,15 @@
-"""What the allocator does without `--tune`, and the harms that it goes by."""
+"""Norms that stay unfolded, rare events, and the harms that the allocator goes by."""
 
 import numpy as np
 import onnx
 import pytest
 
-from quantcli.quantize.allocate import harm
 from quantcli.quantize.allocate.problem import Problem
 from tests.decoders import gated_language_model
 from tests.nets import Net
-from tests.quantize.runs import calibrated, mixed_net, uneven_net
+from tests.quantize.runs import aimed, calibrated, mixed_net, uneven_net
 
 TUNE = {"enabled": True}
-
-
-def noisy_stem():
-    def faint(rng, shape):  # the signal is a small difference between two large channels
-        return rng.normal(size=shape) + 20 * rng.normal(size=(shape[0], 1, 8, 8))
-
-    net = Net("stem")
-    x = net.input("x", ["batch", 2, 8, 8], faint)
-    x = net.op("Conv", x, net.const(np.reshape([1.0, -1.0] * 4, (4, 2, 1, 1))), out="stem")
-    net.output(net.conv(net.op("Relu", x), 4, 64))
-    return net
 
 
 def raw_columns(alarm=False):
@@ -39,48 +27,8 @@ def raw_columns(alarm=False):
     return net
 
 
-def test_a_noisy_stem_leaves_the_integer_kernels_and_is_reported(tmp_path):
-    run = calibrated(noisy_stem(), tmp_path)
-    assert list(run.changed) == ["/stem"] and run.changed["/stem"].alone_db < 25
-    off = calibrated(run.source, tmp_path, "off", float_layers=False)
-    assert off.report.kernels.integer_share == 1 and not off.changed
-    assert run.sqnr_db > off.sqnr_db + 5
-
-
-def test_it_keeps_to_a_gate_on_the_integer_share(tmp_path):
-    report = calibrated(noisy_stem(), tmp_path, gates={"min_integer_share": 1}).report
-    assert report.kernels.integer_share == 1
-
-
-@pytest.mark.parametrize(
-    ("methods", "changes"),
-    [({"float_stem": True}, True), ({"float_stem": False, "float_depthwise": False}, False)],
-)
-def test_a_stored_config_with_the_former_methods_keeps_its_effect(tmp_path, methods, changes):
-    (tmp_path / "c.yaml").write_text(
-        f"methods: {methods}\neffort: {'fast' if changes else 'balanced'}"
-    )
-    assert bool(calibrated(noisy_stem(), tmp_path, config=tmp_path / "c.yaml").changed) == changes
-
-
-def test_a_depthwise_layer_between_float_operators_is_decoded_at_load(tmp_path):
-    net = Net("island")
-    x = net.op("HardSwish", net.conv(net.image(), 4, 64))
-    x = net.op("Conv", x, net.random(64, 1, 3, 3), group=64, pads=[1] * 4, out="depthwise")
-    net.output(net.conv(net.op("HardSwish", x), 64, 64))
-    run = calibrated(net, tmp_path)
-    region = run.changed["/depthwise"]
-    assert list(run.changed) == ["/depthwise"] and run.kernels["QLinearConv"] == 2
-    assert region.scheme == "w8 at load" and "faster" in region.reason
-
-
-def test_a_good_model_pays_for_no_probe(tmp_path, monkeypatch):
-    monkeypatch.setattr(harm, "Probe", lambda *_: pytest.fail("harms were measured"))
-    assert calibrated(uneven_net(), tmp_path).sqnr_db > 30
-
-
 def test_a_norm_that_would_ruin_the_next_layer_is_left_unfolded(tmp_path):
-    run = calibrated(raw_columns(), tmp_path)
+    run = aimed(raw_columns(), tmp_path)
     assert run.changed["/norm"].scheme == "unfolded" and run.sqnr_db > 28
     assert calibrated(run.source, tmp_path, "folded", float_layers=False).sqnr_db < 20
 
@@ -139,12 +87,12 @@ def test_the_harms_add_up_to_the_noise_of_the_whole_model(tmp_path, monkeypatch,
 
     def noting(problem, *given):
         outcome = solve(problem, *given)
-        found.append((outcome.allocation.alone_db, problem.score.pooled))
+        found.append((outcome.allocation.alone_db, problem.score({}).pooled))
         return outcome
 
     monkeypatch.setattr(Problem, "solve", noting)
     methods = {"sequential": False, "rounding": False, **settings.get("methods", {})}
-    settings = settings | {"methods": methods, "gates": {"min_sqnr_db": 70}, "float_layers": False}
+    settings = settings | {"methods": methods, "gates": {"min_sqnr_db": 70}}
     calibrated(net(), tmp_path, tune=TUNE, **settings)
     alone_db, whole_db = found[0]
     added_db = -10 * np.log10(sum(10 ** (-db / 10) for db in alone_db.values()))

@@ -22,7 +22,7 @@ print(np.mean(logits.argmax(1) == data["label"]))
 
 
 def test_lenet_keeps_its_accuracy_and_reloads_in_a_fresh_process(tmp_path):
-    report = sample("lenet", tmp_path / "out.onnx")
+    report = sample("lenet", tmp_path / "out.onnx", bits=8)
     drift = report.drift.outputs[0]
     command = [sys.executable, "-c", RELOAD, tmp_path / "out.onnx", SAMPLES / "lenet/eval.npz"]
     accuracy = float(subprocess.run(command, capture_output=True, check=True).stdout)
@@ -32,9 +32,11 @@ def test_lenet_keeps_its_accuracy_and_reloads_in_a_fresh_process(tmp_path):
     assert op_types(tmp_path / "out.onnx").count("QuantizeLinear") <= 9
 
 
-def test_the_same_inputs_give_the_same_bytes_on_any_number_of_threads(tmp_path):
-    first = calibrated(mixed_net(), tmp_path)
-    quantcli.calibrate(first.source, tmp_path / "calib", tmp_path / "again.onnx", threads=2)
+@pytest.mark.parametrize("has_aim", [False, True])
+def test_the_same_inputs_give_the_same_bytes_on_any_number_of_threads(tmp_path, has_aim):
+    first = calibrated(mixed_net(), tmp_path, float_layers=has_aim)
+    again = tmp_path / "again.onnx"
+    quantcli.calibrate(first.source, tmp_path / "calib", again, threads=2, float_layers=has_aim)
     assert first.output.read_bytes() == (tmp_path / "again.onnx").read_bytes()
 
 

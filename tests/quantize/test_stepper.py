@@ -2,13 +2,15 @@
 
 import weakref
 
+import numpy as np
+
 from quantcli.runtime.samples import Batch
 from quantcli.runtime.session import Runtime
 from quantcli.runtime.stepper import Stepper
 from tests.nets import Net
 
 
-def test_a_value_that_only_dead_nodes_read_is_let_go():
+def test_a_value_that_only_dead_nodes_read_is_let_go_and_can_be_computed_again():
     net = Net("steps")
     first = net.op("Tanh", net.input("x", ["batch", 4]))
     net.op("Neg", net.op("Abs", first))
@@ -19,3 +21,4 @@ def test_a_value_that_only_dead_nodes_read_is_let_go():
     kept = weakref.ref(stepper.fetch(values[first]))
     assert kept() is not None
     assert stepper.fetch(values[second])[0].shape == (8, 4) and kept() is None
+    np.testing.assert_allclose(stepper.fetch(values[first])[0], np.tanh(feeds["x"]), atol=1e-6)

@@ -17,8 +17,9 @@ from quantcli.evaluate.record import Measurements
 from quantcli.evaluate.tasks.task import Task
 from quantcli.quantize.allocate.allocation import Allocation
 from quantcli.quantize.allocate.budget import Budget, is_narrower, names_width
+from quantcli.quantize.allocate.options import settings_of
 from quantcli.quantize.allocate.problem import Problem
-from quantcli.quantize.allocate.regions import Region
+from quantcli.quantize.allocate.regions import Assignment, Region
 from quantcli.quantize.allocate.search import Trial, try_out
 from quantcli.quantize.record import AimRecord
 from quantcli.targets.scheme import FLOAT_BITS, W8_AT_LOAD, Scheme
@@ -52,12 +53,13 @@ def fastest(problem: Problem) -> Allocation:
         return problem.unchanged
 
     def allows(region: Region, scheme: Scheme) -> bool:
-        return not region.table and scheme.weight_bits == region.scheme.weight_bits
+        is_as_wide = scheme.weight_bits == region.scheme.weight_bits
+        return is_as_wide and not region.table and _may_have(problem, region, scheme)
 
     start, gates = _within_gates(problem, problem.unchanged)
     budget = Budget(gates, allows, prefers_float=True)
     allocation, trial, _ = problem.solve(budget, start)
-    floats = dict.fromkeys(problem.regions_with(W8_AT_LOAD), W8_AT_LOAD)
+    floats = _in_float(problem)
     if problem.time_of(trial.assignment) > (1 - _LEAST_SAVING) * problem.time_of(floats):
         in_float = try_out(problem.trials, floats, budget)
         if not in_float.failed:
@@ -131,7 +133,7 @@ def _towards(
     if reached >= aim:
         return given
     start, gates = _within_gates(problem, given, spare_size)
-    floats = dict.fromkeys(problem.regions_with(W8_AT_LOAD), W8_AT_LOAD)
+    floats = _in_float(problem)
     spare_time = None
     if floats:
         most_time = min(problem.job.config.gates.max_latency_ratio or 1, 1) * problem.time_of(
@@ -163,7 +165,15 @@ def _towards(
     return best
 
 
+def _in_float(problem: Problem) -> Assignment:
+    """With 8-bit weights, and the original's kernels wherever that is open."""
+    regions = problem.regions_with(W8_AT_LOAD)
+    return {x: W8_AT_LOAD for x in regions if _may_have(problem, x, W8_AT_LOAD)}
+
+
 def _may_have(problem: Problem, region: Region, scheme: Scheme) -> bool:
+    if settings_of(region, problem.parts[region.part]).is_singled_out:
+        return False
     if names_width(problem.job.config):
         return scheme.weight_bits in (region.scheme.weight_bits, FLOAT_BITS) and not scheme.split
     return not is_narrower(region, scheme)

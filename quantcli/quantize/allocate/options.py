@@ -30,15 +30,18 @@ class Cost:
     work: str = ""
 
 
+def settings_of(region: Region, part: Part) -> NodeSettings:
+    return region.table.settings if region.table else part.engine.settings.nodes[region.names[0]]
+
+
 def other_schemes(region: Region, part: Part) -> list[Scheme]:
     """The target's, that keep the activations at least as exact. Its own widths stand."""
-    settings = part.engine.settings
+    own, target = settings_of(region, part), part.engine.settings.target
     if region.table:
-        own, schemes = region.table.settings, list(_of_table(region))
+        schemes = list(_of_table(region))
     else:
-        own = settings.nodes[region.names[0]]
-        listed = dict.fromkeys((*settings.target.schemes, *settings.target.dense_schemes))
-        schemes = [x for x in listed if _suits(x, region, own, settings.target)]
+        listed = dict.fromkeys((*target.schemes, *target.dense_schemes))
+        schemes = [x for x in listed if _suits(x, region, own, target)]
     return [] if own.has_own_bits else [scheme for scheme in schemes if scheme != region.scheme]
 
 

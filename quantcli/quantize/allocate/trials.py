@@ -10,7 +10,7 @@ from quantcli.config.gates import Gates
 from quantcli.data.split import split
 from quantcli.evaluate.gates import judge_costs, judge_drift
 from quantcli.evaluate.job import Job
-from quantcli.evaluate.latency import measure_latency
+from quantcli.evaluate.latency import measure_latency, on_one_thread
 from quantcli.evaluate.measure import open_candidate
 from quantcli.evaluate.record import LatencyRecord, Measurements, Verdict
 from quantcli.evaluate.staging import staged_graphs
@@ -19,6 +19,7 @@ from quantcli.quantize.allocate.regions import Assignment, assigned
 from quantcli.quantize.part import Part
 from quantcli.quantize.samples import Samples
 from quantcli.quantize.validation import Validation
+from quantcli.system.load import Load
 
 # The gate is judged on a timing of its own, so a trial has to be this far inside it.
 LATENCY_MARGIN = 0.95
@@ -75,11 +76,17 @@ class Trials:
         if needs_timing or gates.min_integer_share is not None:
             with open_candidate(self._job, graphs) as candidate:
                 if needs_timing:
-                    batch = self._job.model.driver.samples(self._samples.fitting)[0]
-                    self._original.seconds.clear()
-                    latency = measure_latency(self._original, candidate.runner, batch, 0, True)
+                    latency = self._latency(graphs, candidate.runner)
                 kernels = candidate.finish()
         return Measurements(size_ratio=size_ratio, latency=latency, kernels=kernels)
+
+    def _latency(self, graphs: Rewritten, candidate: Runner) -> LatencyRecord:
+        batch, load = self._job.model.driver.samples(self._samples.fitting)[0], Load()
+        self._original.seconds.clear()
+        latency = measure_latency(self._original, candidate, batch, 0, gated=True)
+        if self._job.runtime.is_cpu and load.is_busy():
+            return measure_latency(*on_one_thread(self._job, graphs), batch, 0, gated=True)
+        return latency
 
     def drift(self, graphs: Rewritten, gates: Gates) -> Drift:
         """The validation samples are too few to judge a gate on, so the fitted ones serve too.

@@ -35,6 +35,8 @@ def facts(report: Report) -> list[tuple[str, str | Cell]]:
         rows.append(("Opset", f"raised from {before.opset} to {after.opset}"))
     if report.latency:
         rows.append(("Latency", latency_cell(report.latency)))
+    if report.untimed:
+        rows.append(("Latency", f"not timed, since {report.untimed}"))
     rows += [("Data", " ".join(report.preprocessing))] if report.preprocessing else []
     if report.calibration and report.embedding and (tables := report.embedding.tables):
         worst = min(table.sqnr_db for table in tables)
