@@ -22,7 +22,7 @@ _LONG_SECONDS = 0.05
 _TOO_SMALL_MS, _SLOWER = 1.0, 1.05
 # However small the model, it is slower if three quarters of the pairs are above this ratio.
 _CLEARLY_SLOWER = 1.1
-_IN_CPU_TIME = "in CPU time on one thread, since threads had to wait for a core"
+_IN_CPU_TIME = "in CPU time on one thread, since the machine is busy"
 
 Pairs = Sequence[tuple[float, float]]
 

@@ -1,11 +1,14 @@
 """Whether other programs keep this one's threads from running."""
 
+import os
 import time
 from contextlib import suppress
 from pathlib import Path
 
 # Up to this share of waiting, two models that are timed in turns keep their ratio to a few percent.
 _BUSY_SHARE = 0.15
+# The machine's CPU time is counted in ticks, and is off by up to a few of them.
+_TICKS_SECONDS = 0.03
 
 
 class Load:
@@ -13,10 +16,22 @@ class Load:
 
     def __init__(self) -> None:
         self._started, self._waited = time.perf_counter(), _waited_by_thread()
+        self._others = _seconds_of_others()
 
     def is_busy(self) -> bool:
+        """Our own threads also wait for each other now and then, on an idle machine too."""
+        elapsed = time.perf_counter() - self._started
         waited = sum(x - self._waited.get(thread, 0) for thread, x in _waited_by_thread().items())
-        return waited > _BUSY_SHARE * (time.perf_counter() - self._started)
+        others = _seconds_of_others() - self._others
+        return waited > _BUSY_SHARE * elapsed and others > _BUSY_SHARE * elapsed + _TICKS_SECONDS
+
+
+def _seconds_of_others() -> float:
+    """The CPU time of the whole machine, less this process's."""
+    with suppress(OSError):
+        user, nice, system = map(int, Path("/proc/stat").read_bytes().split()[1:4])
+        return (user + nice + system) / os.sysconf("SC_CLK_TCK") - time.process_time()
+    return 0.0
 
 
 def _waited_by_thread() -> dict[str, float]:

@@ -66,6 +66,7 @@ def test_timing_goes_past_its_share_only_for_a_warning_or_a_gate(monkeypatch, af
 def test_where_threads_wait_for_a_core_it_goes_by_one_threads_cpu_time(tmp_path, monkeypatch, busy):
     waits = count(step=1000 * busy)
     monkeypatch.setattr("quantcli.system.load._waited_by_thread", lambda: {"1": next(waits)})
+    monkeypatch.setattr("quantcli.system.load._seconds_of_others", count(step=1000).__next__)
     folder, text = export(tmp_path / "model", "model.onnx")
     report = quantcli.compare(folder, folder, text, threads=2).report
     for latency in (report.latency, report.generation.prefill, report.generation.decode):

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, TypeVar, cast
 
@@ -96,7 +96,9 @@ class Collector:
             if request.tensor in self._twins and not isinstance(request, Rows):
                 by_tensor[self._twins[request.tensor]].append((request, found[request.key]))
         model, outputs = tapped(self._model, dict.fromkeys((*self._usual_tensors, *by_tensor)))
-        session = Session(seeded(model), self._runtime)
+        # The statistics of one batch take a core while the next batch runs.
+        runtime = replace(self._runtime, threads=max(self._runtime.cores - 1, 1))
+        session = Session(seeded(model), runtime)
         names = [outputs[tensor] for tensor in by_tensor]
         running = (
             session.run(batch, names) for batch in track(self._batches, "Observing activations")
