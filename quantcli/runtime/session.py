@@ -40,6 +40,8 @@ class Runtime:
     options: tuple[tuple[str, str], ...] = ()
     # Whether a session keeps the memory of one run for the next.
     keeps_memory: bool = True
+    # Whether threads without work keep their cores during a run, to start on the next node sooner.
+    spins: bool = True
     # Runs are timed by the CPU time of the calling thread, which has to be the only one.
     counts_cpu_time: bool = False
 
@@ -62,7 +64,8 @@ def _options(runtime: Runtime, optimize: bool, entries: Mapping[str, str]) -> or
     if not optimize:
         options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
     # Idle workers would otherwise spin on the cores that numpy needs between runs.
-    for key, value in {"force_spinning_stop": "1", **entries}.items():
+    spinning = {"force_spinning_stop": "1", "intra_op.allow_spinning": str(int(runtime.spins))}
+    for key, value in {**spinning, **entries}.items():
         options.add_session_config_entry(f"session.{key}", value)
     return options
 

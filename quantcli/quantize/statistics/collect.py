@@ -21,7 +21,7 @@ from quantcli.system.threads import ahead
 
 S = TypeVar("S")
 # So many batches give rows, and are run again layer by layer: about this much input, within limits.
-_REPLAYED_BYTES, _FEWEST_REPLAYED, _MOST_REPLAYED = 64 << 20, 16, 256
+_REPLAYED_BYTES, _FEWEST_REPLAYED, _MOST_REPLAYED = 24 << 20, 16, 256
 
 
 @dataclass(frozen=True)
@@ -96,9 +96,8 @@ class Collector:
             if request.tensor in self._twins and not isinstance(request, Rows):
                 by_tensor[self._twins[request.tensor]].append((request, found[request.key]))
         model, outputs = tapped(self._model, dict.fromkeys((*self._usual_tensors, *by_tensor)))
-        # The statistics of one batch take a core while the next batch runs.
-        runtime = replace(self._runtime, threads=max(self._runtime.cores - 1, 1))
-        session = Session(seeded(model), runtime)
+        # The statistics of one batch are taken while the next one runs, and need the cores too.
+        session = Session(seeded(model), replace(self._runtime, spins=False))
         names = [outputs[tensor] for tensor in by_tensor]
         running = (
             session.run(batch, names) for batch in track(self._batches, "Observing activations")

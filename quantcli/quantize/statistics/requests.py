@@ -17,9 +17,12 @@ from quantcli.quantize.transforms.transform import Transform
 S = TypeVar("S")
 _CHANNEL_VALUES = 128
 # A layer gets this many rows for each input that an output sums over, within limits. Where rows are
-# narrow, it gets more for little cost.
-_ROWS_PER_K, _FEWEST_ROWS, _MOST_ROWS = 4, 256, 4096
-_CHEAP_ROWS, _CHEAP_VALUES = 4096, 1 << 20
+# narrow, it gets more for little cost. More rows give a little more accuracy from a much longer
+# run; `make bench` shows both.
+_ROWS_PER_K, _FEWEST_ROWS, _MOST_ROWS = 3, 256, 2048
+_CHEAP_ROWS, _CHEAP_VALUES = 4096, 1 << 19
+# Rounding to 4 bits gains most from rows.
+_ROWS_AT_4_BITS = 4096
 _MOST_VALUES = 1 << 25
 _BUFFERED_BYTES = 1 << 18
 
@@ -162,8 +165,8 @@ class Rows:
         layer, depth = planned.layer, planned.layer.depth
         cheap = min(_CHEAP_ROWS, _CHEAP_VALUES // (depth * layer.groups))
         limit = max(min(_ROWS_PER_K * depth, _MOST_ROWS), cheap, _FEWEST_ROWS)
-        if planned.is_among_4_bit_weights:  # 4 bits gain most from rows
-            limit = _MOST_ROWS
+        if planned.is_among_4_bit_weights:
+            limit = _ROWS_AT_4_BITS
         limit = min(limit, max(_MOST_VALUES // (depth * layer.groups), _FEWEST_ROWS))
         return cls(layer.input.name or "", layer.window, limit)
 
