@@ -1,4 +1,4 @@
-"""The constants of quantcli/targets/scheme.py, on this processor: python -m benchmarks.costs
+"""The costs in quantcli/targets/, on this processor: python -m benchmarks.costs
 
 Each operator is timed inside a chain of layers, where the runtime has chosen its memory layout.
 The unit is one 8-bit multiplication of a large convolution.
@@ -91,10 +91,13 @@ def main() -> None:
         narrow, wide = (per_value(c, [conv(c, 1, False, integer)]) for c in (32, 256))
         product = (wide - narrow) / 224
         unit = unit or product
-        tap = per_value(64, [conv(64, 3, True, integer)]) / 9
+        # With few channels, a 3 x 3 layer's time is mostly that of its taps.
+        few = per_value(16, [conv(16, 3, False, integer)]) - narrow - (144 - 32) * product
+        aligned, unaligned = (per_value(c, [conv(c, 3, True, integer)]) / 9 for c in (128, 120))
         print(
             f"{'integer' if integer else 'float'}: product {product / unit:.1f}, "
-            f"output {(narrow - 32 * product) / unit:.0f}, depthwise product {tap / unit:.0f}"
+            f"output {(narrow - 32 * product) / unit:.0f}, tap {few * 16 / 9 / unit:.0f}, "
+            f"depthwise product {aligned / unit:.0f}, unaligned {unaligned / aligned:.1f}"
         )
     layer = conv(64, 1, False, True)
     scale = "Mul", [np.linspace(1, 2, 64, dtype="f4").reshape(-1, 1, 1)], {}
@@ -103,6 +106,11 @@ def main() -> None:
         for steps in ([], [DQ, ("Abs", [], {}), Q], [DQ, scale, ("Abs", [], {}), Q])
     )
     print(f"conversion {(converted - plain) / 2 / unit:.0f}, Mul {(scaled - converted) / unit:.0f}")
+    floats, swish = conv(64, 1, False, False), ("HardSwish", [], {})
+    alone, fused = (per_value(64, [floats, *steps]) for steps in ([], [swish]))
+    unfused = per_value(64, [layer, DQ, swish, Q]) - converted - (fused - alone)
+    layout = (per_value(64, [layer, DQ, floats, Q]) - converted - alone) / 2
+    print(f"unfused HardSwish {unfused / unit:.0f}, layout {layout / unit:.0f}")
     kernels = {"integer": (8, True), "float": (None,), "packed w8": (8,), "packed w4": (4,)}
     for name, form in kernels.items():
         one, many = (per_weight(rows, *form) for rows in (1, MANY_ROWS))

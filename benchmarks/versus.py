@@ -13,7 +13,7 @@ from pathlib import Path
 
 from benchmarks.process import KEEP, QUANTCLI, ask, machine, measure, save, table
 
-TOOLS = ("fused", "fast", "default", "ort-minmax", "nncf")
+TOOLS = ("fused", "fast", "default", "ort-minmax", "nncf", "plain-weights")
 RIVALS = {"fast": "ort-minmax", "default": "nncf"}
 _COLUMNS = ("SQNR, dB", "Agreement", "Size", "Speed-up", "Seconds", "Peak MB")
 Results = dict[str, dict[str, dict]]

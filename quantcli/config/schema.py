@@ -67,7 +67,7 @@ class Config(Section):
     graph_methods: dict[str, Methods] = Field(default_factory=dict)
     """For a model of several graphs: changes to `methods`, by a graph's file name."""
     float_layers: bool | None = None
-    """A few layers may leave integer kernels, for speed or accuracy. Unless set, at `balanced`."""
+    """Layers may leave integer kernels, for speed or accuracy. It is on unless a scheme is set."""
     tune: Tune = Tune()
     max_samples: Annotated[int, Field(ge=1)] | None = None
     holdout: Annotated[float, Field(ge=0, lt=1)] = 0.125

@@ -30,7 +30,10 @@ class Loss:
             self._ids = [k for k, x in want.items() if holds_ids(x) and k not in task.outputs]
             for series, values in unread_values(task, want, want, batch.size):
                 first[series].append(values)
-            is_read = set(want) <= set(task.outputs) and not task.partly_read
+            # An output that was empty so far may still show something.
+            is_read = (
+                set(want) <= {*task.outputs, *task.states, *self._ids} and not task.partly_read
+            )
             if (first or is_read) and all(is_enough(samples_in(x)) for x in first.values()):
                 break
         self._scales = {k: Scale(x, k.output in task.scores) for k, x in first.items()}
