@@ -1,6 +1,7 @@
 """One search for an assignment that keeps to a budget: solve, build, measure, and correct."""
 
 import math
+from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from itertools import combinations
@@ -251,10 +252,22 @@ class Search:
         is_change = is_choice * (1 - start)
         if self._budget.prefers_float:
             is_change = knapsack.row(lambda x: x.scheme is not None and not x.scheme.at_load)
+            is_change *= self._shares_of_graphs()
         time = self._estimates.time
         return np.asarray(
             time / (time @ start or 1) + growth / (size @ start) + change_price * is_change
         )
+
+    def _shares_of_graphs(self) -> Array:
+        """For each column, its graph's share of the time.
+
+        A decoder's speed counts by itself, though its encoder may take most of the time.
+        """
+        parts = [x.subject.part if x.subject else None for x in self._knapsack.columns]
+        spent = Counter[str | None]()
+        for part, time in zip(parts, self._estimates.time * self._vector, strict=True):
+            spent[part] += time if part is not None else 0
+        return np.array([spent[part] for part in parts]) / (spent.total() or 1)
 
     def _harm_of(self, assignment: Assignment) -> float:
         return float(self._harm @ self._knapsack.vector(assignment))
