@@ -148,7 +148,7 @@ def assigned(settings: Settings, part: str, assignment: Assignment) -> Settings:
     """One graph's `settings`, with the assignment's schemes."""
     edits: dict[str, dict[str, object]] = {}
     for region, scheme in assignment.items():
-        if region.part != part:
+        if region.part != part or scheme == region.scheme:
             continue
         if scheme == FLOAT:
             fields: dict[str, object] = {"float_reason": _FLOAT_REASON}
