@@ -267,7 +267,8 @@ class Search:
         spent = Counter[str | None]()
         for part, time in zip(parts, self._estimates.time * self._vector, strict=True):
             spent[part] += time if part is not None else 0
-        return np.array([spent[part] for part in parts]) / (spent.total() or 1)
+        total = spent.total() or 1
+        return np.array([spent[part] / total for part in parts])
 
     def _harm_of(self, assignment: Assignment) -> float:
         return float(self._harm @ self._knapsack.vector(assignment))
