@@ -62,6 +62,21 @@ def test_a_model_under_the_aim_is_corrected(tmp_path):
     assert run.report.drift.outputs[0].by_sample[0].bad_db > 30
 
 
+def test_layers_that_get_16_bit_activations_are_not_said_to_be_float(tmp_path):
+    def samples(rng, shape):
+        return rng.normal(size=shape) * 300 ** rng.random((shape[0], 1))
+
+    net = Net("deep")
+    x = net.input("x", [32, 64], samples)
+    for _ in range(6):
+        x = net.op("Relu", net.op("MatMul", x, net.random(64, 64, scale=0.18)))
+    net.output(x)
+    run = aimed(net, tmp_path, target="qnn")
+    assert {x.scheme for x in run.changed.values()} == {"w8a16"}
+    assert NO_FASTER not in {x.reason for x in run.changed.values()}
+    assert "more time" in told(run) and "float" not in told(run)
+
+
 @pytest.mark.parametrize(
     "own", [{"bits": 8}, {"observer": "mse"}, {"mode": "smart"}, {"effort": "fast"}]
 )

@@ -34,6 +34,8 @@ _LEAST_SAVING = 0.15
 _SPARE_SIZE, _MOST_SIZE = 0.15, 1 / 3
 # A correction asks for so much more than is missing, since harms are measured on few samples.
 _OVERSHOOT_DB, _MOST_CORRECTIONS = 1.5, 3
+# A correction that neither reaches the aim nor gains this much is not worth its time and room.
+_LEAST_GAIN_DB = 0.5
 # A model that is this good is not polished, and so pays for no measuring of harms.
 _GOOD_DB = 30.0
 # In polishing, each 1% of time or size has to remove 1% of the harm, and time may grow by 3%.
@@ -156,7 +158,8 @@ def _towards(
             break
         tried.append(trial.assignment)
         fit(allocation)
-        if (db := problem.score(trial.assignment, refits=True).db) > reached:
+        db = problem.score(trial.assignment, refits=True).db
+        if db >= min(reached + _LEAST_GAIN_DB, aim):
             best, reached = allocation, db
         if reached >= aim:
             break

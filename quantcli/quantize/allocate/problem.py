@@ -253,6 +253,8 @@ def _reason(region: Region, scheme: Scheme, budget: Budget, is_faster: bool) -> 
         return "it saves room at the least harm"
     if scheme.weight_bits > region.scheme.weight_bits:
         return f"its weights do too much harm in {region.scheme.weight_bits} bits"
+    if is_faster and scheme.activation_bits is not None:
+        return "it saves conversions to the width of its neighbours"
     if is_faster or budget.prefers_float:
         return NO_FASTER
     if region.scheme.activation_bits is None:
