@@ -74,7 +74,9 @@ def _aim(aim: AimRecord, regions: Sequence[RegionRecord]) -> str | None:
         )
     elif aim.reached_db < aim.aim_db:
         parts.append(f"{aim.reached_db:.1f} dB for an aim of {aim.aim_db:g}, as the limits allow")
-    return f"took {', and '.join(parts)}. --bits 8 keeps 8-bit integers throughout." if parts else None
+    if not parts:
+        return None
+    return f"took {', and '.join(parts)}. --bits 8 keeps 8-bit integers throughout."
 
 
 def blocks(record: CalibrationRecord, kernels: KernelRecord | None) -> list[Block]:
