@@ -214,11 +214,14 @@ document.body.innerHTML = `<pre>${['.picture img', '.mask', '.box'].map(drawn)}<
 
 
 @pytest.mark.skipif(CHROMIUM is None, reason="Chromium is not on PATH")
-@pytest.mark.parametrize("make", [tasks.yolo, lambda: tasks.mask(1, "Sigmoid")])
-def test_the_changed_samples_are_drawn_in_a_browser(tmp_path, make):
+@pytest.mark.parametrize(
+    ("make", "task"),
+    [(tasks.yolo, "detection"), (lambda: tasks.mask(1, "Sigmoid"), "segmentation")],
+)
+def test_the_changed_samples_are_drawn_in_a_browser(tmp_path, make, task):
     source = make().save(tmp_path)
     report = quantcli.calibrate(
-        source, tmp_path / "calib", tmp_path / "q.onnx", bits=4, show_samples=True
+        source, tmp_path / "calib", tmp_path / "q.onnx", bits=4, task=task, show_samples=True
     ).report
     write_report(report, tmp_path / "report.html")
     (tmp_path / "probe.html").write_text(PICTURES)
