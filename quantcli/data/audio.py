@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from quantcli.data import sound
-from quantcli.data.features import LONGEST_SECONDS, Waveform, features_for
+from quantcli.data.features import Waveform, features_for
 from quantcli.data.labels import labels_of_files
 from quantcli.data.piece import Piece, Reading, sample_list
 from quantcli.data.stream import carried_states, with_states
@@ -35,12 +35,11 @@ def read_sounds(root: Path, files: Sequence[Path], reading: Reading) -> list[Pie
             f"The model carries a state, and leaves the length of {spec.name!r} open. Set "
             "`data.audio.frame` to the samples in one run, and `data.audio.hop` if frames overlap."
         )
-    length = recipe.frame or LONGEST_SECONDS * recipe.rate
     sources, starts, seconds = _frames(root, files, reading, recipe, bool(states))
     decoded = lru_cache(1)(lambda source: sound.decode(files[source], recipe.rate))
 
     def frame(row: int) -> dict[str, Array]:
-        wave = decoded(sources[row])[starts[row] : starts[row] + length]
+        wave = decoded(sources[row])[starts[row] : starts[row] + recipe.length]
         values, mask = recipe.of(wave)
         extras = {"rate": np.asarray(recipe.rate), "mask": mask, "length": mask.sum()}
         feeds = {x.name: _shaped(np.asarray(extras[role]), x) for x, role in others}
@@ -91,7 +90,7 @@ def _frames(
     root: Path, files: Sequence[Path], reading: Reading, recipe: Waveform, streams: bool
 ) -> tuple[Array, Array, Array]:
     """Each frame's file, start and new seconds. A short end is dropped, unless it is all."""
-    length = recipe.frame or LONGEST_SECONDS * recipe.rate
+    length = recipe.length
     hop, kept = reading.settings.audio.hop or length, length if streams else length // 2
     lengths = np.array([sound.length_of(file, recipe.rate) for file in files])
     counts = np.maximum(lengths - kept, 0) // hop + 1

@@ -13,7 +13,7 @@ from quantcli.numerics.arrays import Array
 from quantcli.runtime.samples import InputSpec
 from quantcli.system.errors import DataError
 
-LONGEST_SECONDS = 30
+_LONGEST_SECONDS = 30
 _USUAL_RATE, _MOST_HERTZ = 16_000, 384_000
 _FEATURE_NAMES = re.compile("feat|mel|fbank|mfcc|spec", re.IGNORECASE)
 # Filter banks have up to so many bands, and as samples they would be under a hundredth of a second.
@@ -26,6 +26,8 @@ class Waveform:
 
     def __init__(self, rate: int, frame: int | None) -> None:
         self.rate, self.frame = rate, frame
+        # How many samples of a recording go into one run.
+        self.length = frame or _LONGEST_SECONDS * rate
 
     def of(self, wave: Array) -> tuple[Array, Array]:
         """The input's values, and a mask of those that are no padding."""

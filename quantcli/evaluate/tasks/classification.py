@@ -48,9 +48,9 @@ class Classification(Task):
 
     @classmethod
     def stated_by(cls, evidence: Evidence) -> str | None:
-        kind = evidence.stated.architecture(*_ARCHITECTURES)
-        if kind and "logits" in evidence.results and _problem_type(evidence) != "regression":
-            return f"config.json names it a {kind}"
+        reason = evidence.stated.architecture(*_ARCHITECTURES)
+        if reason and "logits" in evidence.results and _problem_type(evidence) != "regression":
+            return reason
         if evidence.model.metadata_props.get("task") == "classify":
             return "its metadata has the task classify"
         return None

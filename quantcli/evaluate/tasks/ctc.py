@@ -34,14 +34,14 @@ class Ctc(Task):
 
     @classmethod
     def stated_by(cls, evidence: Evidence) -> str | None:
-        kind = evidence.stated.architecture("ForCTC")
-        return f"config.json names it a {kind}" if kind and "logits" in evidence.results else None
+        reason = evidence.stated.architecture("ForCTC")
+        return reason if "logits" in evidence.results else None
 
     @classmethod
     def recognise(cls, evidence: Evidence) -> Self | None:
         for name, x in evidence.floats(3):
             best = x.argmax(2)
-            blank, source = _blank(evidence, x)
+            blank, source = _blank(evidence, best, x.shape[2])
             large = max(x.shape[:2]) >= _FEWEST_FRAMES and x.shape[2] >= _FEWEST_SYMBOLS
             scores = evidence.ends_in(name, "Softmax", "LogSoftmax") or evidence.ends_in(
                 name, "Gemm", "MatMul", within=2
@@ -84,13 +84,12 @@ class Ctc(Task):
         return x if self._probabilities else np.exp(log_softmax(x))
 
 
-def _blank(evidence: Evidence, x: Array) -> tuple[int, str]:
+def _blank(evidence: Evidence, best: Array, symbols: int) -> tuple[int, str]:
     """The symbol for nothing, and how that is known."""
     stated = evidence.stated.config.get("pad_token_id")
-    if type(stated) is int and 0 <= stated < x.shape[2]:
+    if type(stated) is int and 0 <= stated < symbols:
         return stated, "the pad_token_id in config.json"
-    best = x.argmax(2)
-    blank = max((0, x.shape[2] - 1), key=lambda symbol: (best == symbol).sum())
+    blank = max((0, symbols - 1), key=lambda symbol: (best == symbol).sum())
     return blank, "the more frequent of the first and the last"
 
 

@@ -38,8 +38,8 @@ class Detection(Task):
 
     @classmethod
     def stated_by(cls, evidence: Evidence) -> str | None:
-        if kind := evidence.stated.architecture("ForObjectDetection"):
-            return f"config.json names it a {kind}"
+        if reason := evidence.stated.architecture("ForObjectDetection"):
+            return reason
         task = evidence.model.metadata_props.get("task")
         return f"its metadata has the task {task}" if task in ULTRALYTICS_TASKS else None
 

@@ -45,8 +45,8 @@ class LanguageModel(Task):
 
     @classmethod
     def stated_by(cls, evidence: Evidence) -> str | None:
-        kind = evidence.stated.architecture("ForCausalLM", "LMHeadModel", "ForMaskedLM")
-        return f"config.json names it a {kind}" if kind and "logits" in evidence.results else None
+        reason = evidence.stated.architecture("ForCausalLM", "LMHeadModel", "ForMaskedLM")
+        return reason if "logits" in evidence.results else None
 
     @classmethod
     def recognise(cls, evidence: Evidence) -> Self | None:

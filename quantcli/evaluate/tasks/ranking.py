@@ -24,9 +24,9 @@ class Ranking(Task):
 
     @classmethod
     def stated_by(cls, evidence: Evidence) -> str | None:
-        kind = evidence.stated.architecture("ForSequenceClassification")
-        if kind and "logits" in evidence.results:
-            return f"config.json names it a {kind}, and it gives one score"
+        reason = evidence.stated.architecture("ForSequenceClassification")
+        if reason and "logits" in evidence.results:
+            return f"{reason}, and it gives one score"
         return None
 
     @classmethod

@@ -42,16 +42,17 @@ class Segmentation(Task):
 
     @classmethod
     def stated_by(cls, evidence: Evidence) -> str | None:
-        kind = evidence.stated.architecture("ForSemanticSegmentation")
-        return f"config.json names it a {kind}" if kind and "logits" in evidence.results else None
+        reason = evidence.stated.architecture("ForSemanticSegmentation")
+        return reason if "logits" in evidence.results else None
 
     @classmethod
     def recognise(cls, evidence: Evidence) -> Self | None:
         for name, x in evidence.results.items():
             if x.ndim not in (3, 4) or not x.size or x.dtype.kind == "U":
                 continue
-            if evidence.forced or (evidence.has_picture and _sign_of_masks(evidence, name, x)):
-                sign = _sign_of_masks(evidence, name, x)
+            if not (evidence.forced or evidence.has_picture):
+                continue
+            if (sign := _sign_of_masks(evidence, name, x)) or evidence.forced:
                 return cls(evidence, f"{name} is a map of the picture, and {sign}", name)
         return None
 

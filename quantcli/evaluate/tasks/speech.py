@@ -42,8 +42,7 @@ class Speech(Task):
 
     @classmethod
     def stated_by(cls, evidence: Evidence) -> str | None:
-        kind = evidence.stated.architecture("VitsModel", "HifiGan")
-        return f"config.json names it a {kind}" if kind else None
+        return evidence.stated.architecture("VitsModel", "HifiGan")
 
     @classmethod
     def recognise(cls, evidence: Evidence) -> Self | None:

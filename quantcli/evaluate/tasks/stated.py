@@ -23,10 +23,10 @@ class Stated:
         return self._settings(CONFIG)
 
     def architecture(self, *endings: str) -> str | None:
-        """The model's class in config.json, if that ends in one of these."""
+        """The reason to report, if the model's class in config.json ends in one of these."""
         listed = self.config.get("architectures")
         names = map(str, listed) if isinstance(listed, list) else ()
-        return next((name for name in names if name.endswith(endings)), None)
+        return next((f"config.json names it a {x}" for x in names if x.endswith(endings)), None)
 
     @cached_property
     def pooling(self) -> tuple[list[str], str] | None:

@@ -8,6 +8,7 @@ import numpy as np
 
 from quantcli.evaluate.bootstrap import Sums
 from quantcli.evaluate.error import Error
+from quantcli.evaluate.floor import POOR_DB
 from quantcli.evaluate.record import Answer
 from quantcli.evaluate.tasks.evidence import Evidence
 from quantcli.model.outputs import Outputs
@@ -59,7 +60,7 @@ class Task:
     measure: str | None = None
     least_agreement: ClassVar = 0.9
     # Its own measure leads, so the pooled SQNR of its outputs may be as low as this.
-    least_sqnr_db: ClassVar[float | None] = 10.0
+    least_sqnr_db: ClassVar[float | None] = POOR_DB
     # If not, it adds its check, and the values that it reads are judged as numbers too.
     replaces_measure = True
     # Those of its outputs that also hold values which it does not read.

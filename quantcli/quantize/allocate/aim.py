@@ -29,8 +29,8 @@ from quantcli.targets.scheme import FLOAT_BITS, W8_AT_LOAD, Scheme
 _ABOVE_FLOOR_DB = 10.0
 # Integer kernels have to save this share of a model's time, which is about the estimate's error.
 _LEAST_SAVING = 0.15
-# For the aim the file may grow by this share, and up to that of the original. It grows further only
-# to get over the floor.
+# For the aim the file may grow by the first share, and to at most the second share of the original.
+# It grows further only to get over the floor.
 _SPARE_SIZE, _MOST_SIZE = 0.15, 1 / 3
 # A correction asks for so much more than is missing, since harms are measured on few samples.
 _OVERSHOOT_DB, _MOST_CORRECTIONS = 1.5, 3
