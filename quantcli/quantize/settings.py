@@ -55,7 +55,7 @@ class NodeSettings:
     # It has 8 bits where the config's top level asks for 4.
     widened: bool = False
     # A 1 x 1 Conv is written as a Gemm, if that spares its output a quantizer.
-    as_gemm: bool = False
+    as_matmul: bool = False
 
     @classmethod
     def of(cls, config: Config, names: Collection[str] = (), types: Sequence[str] = ()) -> Self:

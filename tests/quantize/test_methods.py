@@ -130,7 +130,9 @@ def test_pointwise_convolutions_keep_integer_kernels_and_a_float_output(tmp_path
     layers = run.report.calibration.layers
     assert [(x.op_type, x.output is None) for x in layers] == [("Conv", x) for x in (1, 0, 1)]
     kernels = run.kernels
-    assert (kernels["QGemm"], kernels["QLinearConv"]) == (2, 1)
+    assert (kernels["MatMulIntegerToFloat"] + kernels["QGemm"], kernels["QLinearConv"]) == (2, 1)
+    # Shapes that are worked out on each run would fragment the heap.
+    assert not kernels["Shape"]
     assert kernels["QuickGelu"] == 3
 
 

@@ -38,32 +38,27 @@ class Layers:
             node.replace_input_with(0, self._activations.transformed(planned.entry, node))
         if planned.dynamic:
             self._scale_at_run_time(node, planned, solved)
-        elif planned.as_gemm:
-            self._as_gemm(node, planned, solved)
+        elif planned.as_matmul:
+            self._as_matmul(node, planned, solved)
         else:
             self._dequantize_operands(node, planned, solved)
         if addend is not None:
             self._follow(node, "Add", addend)
 
-    def _as_gemm(self, node: ir.Node, planned: LayerPlan, solved: SolvedLayer) -> None:
-        """The runtime keeps channels last between integer layers, so most Transposes cancel."""
+    def _as_matmul(self, node: ir.Node, planned: LayerPlan, solved: SolvedLayer) -> None:
+        """The runtime keeps channels last between integer layers, so most Transposes cancel.
+
+        A Gemm would need the shape worked out on every run. Such tiny tensors among large ones
+        fragment the heap of a session without an arena, and raise its memory by half.
+        """
         assert planned.input is not None
-        editor, stem = self._editor, f"{node.name}_rows"
         rank, weight = len(planned.layer.shape), solved.codes.numpy()
-        codes = self._activations.codes(planned.input, node)
-        codes = editor.before(node, "Transpose", [codes], stem, perm=[0, *range(2, rank), 1])
-        first, last, width = (
-            editor.constant(np.array([x], np.int64), stem) for x in (0, rank - 1, len(weight))
-        )
-        places = editor.before(node, "Shape", [codes], stem)
-        places = editor.before(node, "Slice", [places, first, last], stem)
-        shape = editor.before(node, "Concat", [places, width], stem, axis=0)
-        rows = editor.before(node, "Flatten", [codes], stem, axis=rank - 1)
-        node.op_type = "Gemm"
+        codes, last = self._activations.codes(planned.input, node), [0, *range(2, rank), 1]
+        rows = self._editor.before(node, "Transpose", [codes], f"{node.name}_rows", perm=last)
+        node.op_type = "MatMul"
         node.attributes.clear()
         node.resize_inputs(2)
         self._follow(node, "Transpose", perm=[0, rank - 1, *range(1, rank - 1)])
-        self._follow(node, "Reshape", shape)
         matrix = ir.tensor(np.ascontiguousarray(weight.reshape(weight.shape[:2]).T))
         self._dequantize_operands(node, planned, replace(solved, codes=matrix), rows)
 
@@ -133,7 +128,7 @@ class Layers:
 
     def _weight(self, node: ir.Node, planned: LayerPlan, solved: SolvedLayer) -> ir.Value:
         layer, format_, qparams = planned.layer, planned.weights, solved.qparams
-        attributes = {"axis": 1 if layer.is_dense or planned.as_gemm else layer.output_axis}
+        attributes = {"axis": 1 if layer.is_dense or planned.as_matmul else layer.output_axis}
         scale, zero_point = (_per_output(x, planned) for x in (qparams.scale, qparams.zero_point))
         if planned.at_load:
             scale = scale.reshape(layer.scale_shape if format_.per_channel else ())

@@ -1,6 +1,6 @@
-"""Writing 1 x 1 convolutions as Gemms, where only float operators read them.
+"""Writing 1 x 1 convolutions as MatMuls, where only float operators read them.
 
-onnxruntime's integer Conv rounds its output to 8 bits, and its integer Gemm need not. Before a
+onnxruntime's integer Conv rounds its output to 8 bits, and its integer MatMul need not. Before a
 SiLU or a HardSwish, that rounding is as much noise again as the input's, and gains nothing.
 """
 
@@ -28,4 +28,4 @@ class Pointwise(Planning):
             if x.output and x.fuses and not x.shared
         ):
             return {}
-        return {planned.layer.name: {"as_gemm": True} for planned in layers}
+        return {planned.layer.name: {"as_matmul": True} for planned in layers}

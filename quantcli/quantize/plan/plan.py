@@ -94,8 +94,8 @@ class LayerPlan:
     at_load: bool
     # Methods may give it a bias. Where nodes are dear, a new one costs more than it gains.
     takes_bias: bool = True
-    # A 1 x 1 Conv that is written as a Gemm over its pixels, and so has a float output.
-    as_gemm: bool = False
+    # A 1 x 1 Conv that is written as a MatMul over its pixels, and so has a float output.
+    as_matmul: bool = False
     # Its only other reader is a twin, which takes its solution.
     leads: bool = False
     twin_of: "LayerPlan | None" = None

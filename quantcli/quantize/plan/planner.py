@@ -154,10 +154,10 @@ def _assemble(
     table = QuantizerTable(settings, static_format(settings.default), _before_layers(model))
     uses = Counter(choice.layer.weight for choice in chosen)
     reading = {*operators, *(choice.layer.node for choice in chosen if choice.format)}
-    as_gemm = {x.layer.node for x in chosen if _is_gemm(x, reading, uses, target)}
+    as_matmul = {x.layer.node for x in chosen if _is_matmul(x, reading, uses, target)}
     for choice in chosen:
         layer, node = choice.layer, choice.layer.node
-        output = target.layers.get("Gemm" if node in as_gemm else node.op_type)
+        output = target.layers.get("MatMul" if node in as_matmul else node.op_type)
         if choice.format is None:
             if has_data and (unfixed := choice.unfixed_format):
                 table.read(node, layer.input, unfixed, layer.channel_axis)
@@ -173,7 +173,7 @@ def _assemble(
     layers = []
     for choice in chosen:
         layer, node = choice.layer, choice.layer.node
-        op_type = "Gemm" if node in as_gemm else node.op_type
+        op_type = "MatMul" if node in as_matmul else node.op_type
         bias = target.bias if choice.is_integer and op_type in target.layers else None
         layers.append(
             LayerPlan(
@@ -188,7 +188,7 @@ def _assemble(
                 shared=uses[layer.weight] > 1,
                 at_load=choice.is_decoded_at_load(weights, target),
                 takes_bias=layer.bias is not None or settings.usage.node_price <= _BIAS_WORTH,
-                as_gemm=node in as_gemm,
+                as_matmul=node in as_matmul,
             )
         )
     return replace(
@@ -200,13 +200,13 @@ def _assemble(
     )
 
 
-def _is_gemm(
+def _is_matmul(
     choice: Choice, reading: set[ir.Node], uses: Counter[ir.Value], target: Target
 ) -> bool:
     """`reading` are the nodes that take their inputs as codes."""
     layer = choice.layer
-    wanted = choice.settings.as_gemm and choice.is_integer and uses[layer.weight] == 1
-    spares = target.layers.get(layer.op_type) == "always" != target.layers.get("Gemm", "always")
+    wanted = choice.settings.as_matmul and choice.is_integer and uses[layer.weight] == 1
+    spares = target.layers.get(layer.op_type) == "always" != target.layers.get("MatMul", "always")
     unclamped = absorbed_clamp(layer.output)[0] is layer.output
     return wanted and spares and unclamped and reading.isdisjoint(layer.output.consumers())
 
