@@ -11,6 +11,7 @@ from quantcli.system.errors import ConfigError, DataError, InputError, ModelErro
 
 if TYPE_CHECKING:
     from quantcli.api.commands import calibrate, compare, fuse, quant_embedding
+    from quantcli.api.replay import replay
     from quantcli.api.report import Report, Result
     from quantcli.config.loader import load_config
     from quantcli.config.schema import Config
@@ -30,11 +31,13 @@ __all__ = [
     "fuse",
     "load_config",
     "quant_embedding",
+    "replay",
 ]
 
 _HOMES = {
     "Config": "config.schema",
     "load_config": "config.loader",
+    "replay": "api.replay",
     **dict.fromkeys(("Report", "Result"), "api.report"),
     **dict.fromkeys(("calibrate", "compare", "fuse", "quant_embedding"), "api.commands"),
 }

@@ -39,6 +39,7 @@ TASKS = {
 }
 # The first that recognises a model's graphs runs them.
 DRIVERS = {
+    "recorded": "model.recorded:Recorded",
     "generating": "model.generating:Generating",
     "stream": "model.stream:Stream",
     "plain": "model.driver:Driver",
@@ -47,3 +48,8 @@ DRIVERS = {
 
 def load(entry: str) -> Any:
     return resolve_name(f"quantcli.{entry}")
+
+
+def task_named(name: str) -> Any:
+    """A model's task, or that of a whole program, which no config can name."""
+    return load({**TASKS, "program": "evaluate.lines:PrintedLines"}[name])

@@ -9,6 +9,7 @@ from quantcli.api.conclude import conclude, described
 from quantcli.api.deliver import deliver
 from quantcli.api.folder import Outputs, into_folder
 from quantcli.api.inputs import check_not_input
+from quantcli.api.members import model_records
 from quantcli.api.opening import PathLike, open_job
 from quantcli.api.report import Result
 from quantcli.api.tuned import tuned_config_of
@@ -33,8 +34,11 @@ from quantcli.fusion.pipeline import fuse_and_check
 from quantcli.graph.load import Source
 from quantcli.model.layout import WHOLE, Layout, graph_in, layout_of
 from quantcli.model.model import Model
+from quantcli.model.recorded import Recorded
 from quantcli.model.runner import Runner
+from quantcli.program.manifest import is_recording
 from quantcli.quantize.embedding.pipeline import compress, with_lean_reference
+from quantcli.quantize.members import quantize_members
 from quantcli.quantize.methods import load_methods
 from quantcli.quantize.pipeline import quantize
 from quantcli.quantize.samples import open_samples
@@ -57,11 +61,13 @@ def calibrate(
 
     `data` may be None for weight-only or dynamic quantization. Drift is measured on `eval_data`,
     or else on a part of `data` that is held out. `settings` are config keys, and win over `config`.
+    A recording as the `model` brings its own data.
     A failed gate or floor is `result.passed == False`; bad input raises `InputError`.
     """
     resolved, inputs = resolve(config, "calibrate", **settings), (data, eval_data, config)
-    _check_request(resolved, data, eval_data)
-    has_data = data is not None or eval_data is not None
+    has_calls = is_recording(Path(model))
+    _check_request(resolved, data, eval_data, has_calls)
+    has_data = data is not None or eval_data is not None or has_calls
     layout = layout_of(Path(model), resolved.graphs)
 
     def write(outputs: Outputs) -> Result:
@@ -70,6 +76,8 @@ def calibrate(
                 tuned = tuned_config_of(outputs[job.model.driver.main].path)
                 check_not_input(tuned, inputs, resolved)
                 check_replaceable(tuned)
+            if isinstance(driver := job.model.driver, Recorded):
+                return deliver(job, quantize_members(job, driver), keep_failed=keep_failed)
             samples = open_samples(job.model, resolved, data, eval_data)
             check_labels(job, samples.of_data, "--data")
             if eval_data is not None:
@@ -80,10 +88,18 @@ def calibrate(
     return into_folder(Path(model), layout, Path(output), inputs, resolved, write)
 
 
-def _check_request(config: Config, data: DataSource | None, eval_data: DataSource | None) -> None:
-    check_data_keys(config, data, eval_data)
-    void = [("holdout", "with --eval-data")] if eval_data is not None else []
-    void += [(key, "without --data") for key in ("holdout", "cache") if data is None]
+def _check_request(
+    config: Config, data: DataSource | None, eval_data: DataSource | None, has_calls: bool
+) -> None:
+    """A recording `has_calls`, which are its data."""
+    if has_calls:
+        if data is not None or eval_data is not None:
+            raise DataError("A recording holds its own data. Remove --data and --eval-data.")
+        void = [("data", "on a recording")]
+    else:
+        check_data_keys(config, data, eval_data)
+        void = [("holdout", "with --eval-data")] if eval_data is not None else []
+        void += [(key, "without --data") for key in ("holdout", "cache") if data is None]
     for key, when in void:
         if key in config.model_fields_set:
             raise config._origin.error((key,), f"has no effect {when}. Remove it.")
@@ -91,7 +107,7 @@ def _check_request(config: Config, data: DataSource | None, eval_data: DataSourc
         raise ConfigError("--tune needs a gate to aim at. Add --min-sqnr or --max-size, say.")
     asked = {k for x in (config.methods, *config.graph_methods.values()) for k, on in x if on}
     needy = [name for name, method in load_methods().items() if method.needs_data and name in asked]
-    if data is None and (config.tune.enabled or needy):
+    if data is None and not has_calls and (config.tune.enabled or needy):
         raise DataError(
             f"{f'The method {needy[0]}' if needy else 'Tuning'} needs data. Give --data."
         )
@@ -200,6 +216,10 @@ def compare(
 
 
 def _layouts(reference: Path, candidate: Path, wanted: Sequence[str]) -> tuple[Layout, Layout]:
+    if is_recording(reference) or is_recording(candidate):
+        raise ModelError(
+            "compare takes no recording. `quantcli replay` compares a program's models."
+        )
     ours = layout_of(reference, wanted)
     same = {part: candidate / x.relative_to(reference) for part, x in ours.items() if wanted}
     theirs = same if same and all(x.is_file() for x in same.values()) else layout_of(candidate)
@@ -256,6 +276,13 @@ def inspect(model: PathLike, **settings: Any) -> Result:
     resolved = resolve(None, "inspect", **settings)
     with open_job("inspect", model, layout_of(Path(model), resolved.graphs), {}, resolved) as job:
         measured, warnings = look_at(job)
+        if isinstance(driver := job.model.driver, Recorded):
+            measured = measured.model_copy(update={"models": model_records(driver, {}, {})})
+            warnings += (
+                f"{entry.name} is not fully recorded, since {problem}."
+                for entry in driver.entries.values()
+                for problem in entry.problems
+            )
         records = {part: describe(source.model) for part, source in job.model.graphs.items()}
         inspection = joined(job.model, records)
         return Result(conclude(job, None, measured, warnings=warnings, inspection=inspection))

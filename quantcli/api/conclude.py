@@ -2,9 +2,10 @@
 
 import time
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
-from quantcli.api.report import ModelFile, Report
+from quantcli.api.report import Report
 from quantcli.config.loader import config_as_json
 from quantcli.evaluate import advice
 from quantcli.evaluate.baseline import (
@@ -16,12 +17,13 @@ from quantcli.evaluate.baseline import (
 )
 from quantcli.evaluate.floor import judge_floor
 from quantcli.evaluate.gates import judge_costs, judge_drift
-from quantcli.evaluate.job import VERSIONS, Job
+from quantcli.evaluate.job import VERSIONS, Job, Request
 from quantcli.evaluate.privacy import without_samples
-from quantcli.evaluate.record import SCHEMA_VERSION, KernelRecord, Measurements, Verdict
+from quantcli.evaluate.record import SCHEMA_VERSION, KernelRecord, Measurements, ModelFile, Verdict
 from quantcli.evaluate.trust import on_evidence
 from quantcli.graph.edit import opset
 from quantcli.model.model import Model
+from quantcli.quantize.embedding.record import EmbeddingRecord
 from quantcli.quantize.record import CalibrationRecord, TuneRecord
 
 _ONLY_WHILE_TUNING = (
@@ -39,6 +41,14 @@ def described(model: Model, hashed: bool = False) -> ModelFile:
     )
 
 
+@dataclass(frozen=True)
+class Judgement:
+    gates: Sequence[Verdict]
+    thin_evidence: str | None
+    alerts: Sequence[str]
+    warnings: Sequence[str]
+
+
 def conclude(
     job: Job,
     candidate: ModelFile | None,
@@ -48,51 +58,77 @@ def conclude(
     **sections: Any,
 ) -> Report:
     """Judge `measured`. `verdicts` and the rest are the command's own additions."""
-    if not job.config.show_samples:
-        measured = without_samples(measured)
-    facts: dict[str, Any] = {
-        "schema_version": SCHEMA_VERSION,
-        "command": job.command,
-        "config": config_as_json(job.config),
-        "versions": VERSIONS,
-        "reference": described(job.model, hashed=measured.size_ratio is not None),
-        **dict(measured),
-    }
-    now = Baseline(**facts, embedding=sections.get("embedding"))
-    gates, thin = _judged(job, now, verdicts)
-    if job.baseline:
-        sections["changes"] = changes(job.baseline, now)
-        warnings = [*warnings, *mismatches(job.baseline, now)]
-    has_data = now.real_drift is not None
+    reference = described(job.model, hashed=measured.size_ratio is not None)
+    now = as_baseline(job, reference, measured, sections.get("embedding"))
+    gates, thin = judged(job, now, verdicts)
+    has_data, advised = now.real_drift is not None, list[str]()
     alerts = list(advice.alerts(gates, not has_data, job.command, job.config))
     if thin and has_data:
-        warnings = [*warnings, advice.more_evidence(thin, measured)]
-    warnings = [*warnings, *advice.cautions(measured, gates, job.command, job.config)]
+        advised.append(advice.more_evidence(thin, now))
+    advised += advice.cautions(now, gates, job.command, job.config)
     # A decoder spends its time on single tokens.
-    if latency := (measured.generation and measured.generation.decode) or measured.latency:
-        warnings = [*warnings, *advice.slowness(latency, job.command, job.config)]
-    if measured.kernels and (calibration := sections.get("calibration")):
-        warnings = [*warnings, *_simulated(calibration, measured.kernels)]
+    if latency := (now.generation and now.generation.decode) or now.latency:
+        advised += advice.slowness(latency, job.command, job.config)
+    if calibration := sections.get("calibration"):
+        if now.kernels:
+            advised += _simulated(calibration, now.kernels)
+        if calibration.tune and not all(gate.passed for gate in gates):
+            advised += _why_unmet(calibration.tune, job, now)
+    if has_data and now.kernels is None and not now.placement:
+        advised.append(f"The kernels in use under {job.device.provider} are unknown.")
+    judgement = Judgement(gates, thin, alerts, advised)
+    return assembled(job, now, candidate, judgement, warnings, **sections)
+
+
+def as_baseline(
+    request: Request,
+    reference: ModelFile,
+    measured: Measurements,
+    embedding: EmbeddingRecord | None = None,
+) -> Baseline:
+    """This run, in the form in which it is compared with an earlier one."""
+    if not request.config.show_samples:
+        measured = without_samples(measured)
+    facts = {
+        "schema_version": SCHEMA_VERSION,
+        "command": request.command,
+        "config": config_as_json(request.config),
+        "versions": VERSIONS,
+        "reference": reference,
+        "embedding": embedding,
+    }
+    return Baseline.model_validate(facts | dict(measured))
+
+
+def assembled(
+    request: Request,
+    now: Baseline,
+    candidate: ModelFile | None,
+    judgement: Judgement,
+    warnings: Sequence[str],
+    **sections: Any,
+) -> Report:
+    if request.baseline:
+        sections["changes"] = changes(request.baseline, now)
+        warnings = [*warnings, *mismatches(request.baseline, now)]
     if (calibration := sections.get("calibration")) and calibration.tune:
-        tune = _with_verdict(calibration.tune, gates)
+        tune = _with_verdict(calibration.tune, judgement.gates)
         sections["calibration"] = calibration.model_copy(update={"tune": tune})
-        warnings = [*warnings, *_why_unmet(tune, job, measured)]
-    if has_data and measured.kernels is None and not measured.placement:
-        warnings = [*warnings, f"The kernels in use under {job.device.provider} are unknown."]
+    facts = ("command", "config", "versions", "reference", *Measurements.model_fields)
     return Report(
-        passed=all(gate.passed for gate in gates),
-        thin_evidence=thin,
+        passed=all(gate.passed for gate in judgement.gates),
+        thin_evidence=judgement.thin_evidence,
         candidate=candidate,
-        seconds=round(time.monotonic() - job.started, 3),
-        alerts=tuple(alerts),
-        warnings=tuple(dict.fromkeys([*alerts, *warnings])),
-        gates=tuple(gates),
-        **facts,
+        seconds=round(time.monotonic() - request.started, 3),
+        alerts=tuple(judgement.alerts),
+        warnings=tuple(dict.fromkeys([*judgement.alerts, *warnings, *judgement.warnings])),
+        gates=tuple(judgement.gates),
+        **{key: getattr(now, key) for key in facts},
         **sections,
     )
 
 
-def _judged(job: Job, now: Baseline, own: Sequence[Verdict]) -> tuple[list[Verdict], str | None]:
+def judged(job: Request, now: Baseline, own: Sequence[Verdict]) -> tuple[list[Verdict], str | None]:
     """The user's gates, the command's `own` and the floor; and any reason that evidence is thin."""
     if job.command == "inspect":
         return [], None

@@ -4,17 +4,19 @@ from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 
 from quantcli.api.conclude import conclude
-from quantcli.api.report import ModelFile, Report, Result
+from quantcli.api.members import joined_report
+from quantcli.api.report import Report, Result
 from quantcli.api.tuned import tuned_config_of, write_tuned_config
 from quantcli.config.schema import Config
 from quantcli.data.open import notes_of, remarks_of
 from quantcli.evaluate.floor import size_verdict
 from quantcli.evaluate.job import Draft, Job, Output
 from quantcli.evaluate.measure import Files, check_original, measure, try_out
-from quantcli.evaluate.record import Measurements
+from quantcli.evaluate.record import Measurements, ModelFile
 from quantcli.evaluate.staging import staged_graphs
 from quantcli.graph.edit import opset
 from quantcli.graph.save import Staged
+from quantcli.model.layout import WHOLE
 from quantcli.runtime.samples import Batch
 from quantcli.system.errors import ModelError, QuantcliError
 from quantcli.system.progress import step
@@ -40,6 +42,14 @@ def deliver(job: Job, draft: Draft, *, keep_failed: bool = False, dry_run: bool 
 
 
 def _judge(job: Job, draft: Draft, written: Mapping[str, Staged]) -> Report:
+    before, after = job.model.stored_bytes, sum(x.stored_bytes for x in written.values())
+    after += before - sum(job.model.graphs[part].stored_bytes for part in written)
+    version = max(map(opset, draft.graphs.values()))
+    candidate = ModelFile(path=_final_path(job), bytes=after, opset=version)
+    if draft.members:
+        reports = {k: _judge(*member, {WHOLE: written[k]}) for k, member in draft.members.items()}
+        return joined_report(job, draft, reports, candidate)
+
     batches, verdicts = draft.batches, list(draft.verdicts)
     warnings = [*draft.warnings, *(text for x in written.values() for text in x.warnings)]
     warnings += notes_of(batches)
@@ -50,13 +60,12 @@ def _judge(job: Job, draft: Draft, written: Mapping[str, Staged]) -> Report:
         if all(verdict.passed for verdict in verdicts):
             raise _blame(job, batches, error) from error
         warnings.append(str(error))
-    before, after = job.model.stored_bytes, sum(x.stored_bytes for x in written.values())
     if job.command != "fuse":  # which is for speed, and loses nothing
         originals = [source.model for source in job.model.graphs.values()]
         verdicts.append(size_verdict(before, after, originals, draft.graphs.values()))
     return conclude(
         job,
-        ModelFile(path=_final_path(job), bytes=after, opset=max(map(opset, draft.graphs.values()))),
+        candidate,
         measured.model_copy(update={"size_ratio": after / before}),
         verdicts,
         [*warnings, *notes],

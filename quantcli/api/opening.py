@@ -11,14 +11,15 @@ from threadpoolctl import ThreadpoolController
 
 from quantcli.api.inputs import check_not_input
 from quantcli.config.schema import Config
-from quantcli.evaluate.baseline import read_baseline
+from quantcli.evaluate.baseline import baseline_of
 from quantcli.evaluate.gates import needs_data
 from quantcli.evaluate.job import Job, Output
 from quantcli.evaluate.metric import load_metrics
-from quantcli.graph.load import Source
 from quantcli.graph.save import check_destination
 from quantcli.model.layout import Layout
+from quantcli.model.model import Model
 from quantcli.model.opening import open_model
+from quantcli.model.recorded import Recorded
 from quantcli.runtime.providers import CPU, PLUGINS, provider_named
 from quantcli.runtime.session import Runtime, check_starts
 from quantcli.system.errors import ConfigError, did_you_mean
@@ -56,9 +57,7 @@ def open_job(
     gates = config.gates
     if not has_data and (unmet := needs_data(gates)):
         raise ConfigError(f"The gate {unmet[0]} needs data. Give --data, or remove the gate.")
-    baseline = read_baseline(gates.baseline) if gates.baseline else None
-    if baseline is None and "tolerance" in gates.model_fields_set:
-        raise ConfigError("gates.tolerance has no effect without a baseline. Add --baseline.")
+    baseline = baseline_of(gates)
     with step("Reading the model"):
         opened = open_model(Path(model), layout, config)
     for part, output in outputs.items():
@@ -66,10 +65,10 @@ def open_job(
         check_not_input(output.path, (layout[part], *inputs), config)
     if config.cache:
         check_writable(settled(config.cache) / "statistics")
-    _check_output_names(config, opened.main)
+    _check_output_names(config, opened)
     metrics = load_metrics(gates)
     with _blas_limit(command, config):
-        yield Job(command, config, opened, outputs, runtime, device, metrics, baseline, started)
+        yield Job(command, config, baseline, started, opened, outputs, runtime, device, metrics)
 
 
 def _blas_limit(command: str, config: Config) -> AbstractContextManager[object]:
@@ -90,8 +89,14 @@ def _blas_limit(command: str, config: Config) -> AbstractContextManager[object]:
     return limit
 
 
-def _check_output_names(config: Config, source: Source) -> None:
-    known = [value.name or "" for value in source.model.graph.outputs]
+def _check_output_names(config: Config, model: Model) -> None:
+    known = [value.name or "" for value in model.main.model.graph.outputs]
+    if isinstance(model.driver, Recorded):
+        known = [
+            model.prefix(part) + (value.name or "")
+            for part, source in model.graphs.items()
+            for value in source.model.graph.outputs
+        ]
     named: list[tuple[tuple[str | int, ...], str | None]] = [
         *((("outputs", name), name) for name in config.gates.outputs),
         *((("metrics", i, "output"), gate.output) for i, gate in enumerate(config.gates.metrics)),

@@ -12,6 +12,8 @@ from quantcli.evaluate.record import (
     GenerationRecord,
     KernelRecord,
     LatencyRecord,
+    ModelFile,
+    ModelRecord,
     TaskRecord,
     Verdict,
 )
@@ -19,16 +21,6 @@ from quantcli.fusion.record import FusionRecord
 from quantcli.quantize.embedding.record import EmbeddingRecord
 from quantcli.quantize.record import CalibrationRecord
 from quantcli.system.record import Record
-
-
-class ModelFile(Record):
-    """A model on disk; `bytes` includes its external data."""
-
-    path: str
-    bytes: int
-    digest: str | None = None
-    """For the original, a hash of its files."""
-    opset: int | None = None
 
 
 class LeftOut(Record):
@@ -43,6 +35,25 @@ class FolderRecord(Record):
 
     copied: tuple[str, ...]
     left_out: tuple[LeftOut, ...]
+
+
+class RunRecord(Record):
+    """One run of a program, with any child processes that it waited for."""
+
+    lines: int
+    exit_code: int
+    """Negative if a signal ended it."""
+    cpu_seconds: float
+    peak_bytes: int
+    """The resident memory of its largest process."""
+
+
+class ProgramRecord(Record):
+    """The program that `replay` ran, with the original models and with the new ones."""
+
+    before: RunRecord
+    after: RunRecord
+    runs: int
 
 
 class Report(Record):
@@ -77,6 +88,9 @@ class Report(Record):
     latency: LatencyRecord | None = None
     untimed: str | None = None
     """Why times are missing that this machine could have given."""
+    models: tuple[ModelRecord, ...] = ()
+    """For a recording or a program, each of its models."""
+    program: ProgramRecord | None = None
     calibration: CalibrationRecord | None = None
     embedding: EmbeddingRecord | None = None
     fusion: FusionRecord | None = None

@@ -14,6 +14,7 @@ from quantcli.config.loader import config_in, section_in
 from quantcli.config.resolve import layered, resolve
 from quantcli.config.schema import Config
 from quantcli.config.yaml_file import Document, Keys, Origin, read_yaml
+from quantcli.program.manifest import is_recording
 from quantcli.system.errors import ConfigError
 
 S = TypeVar("S", bound=Section)
@@ -65,26 +66,36 @@ class _Reader:
 
     def job(self, cell: _Cell) -> Job:
         given = merged(self._file.defaults, cell.entry)
-        if given.model is None:
+        if (model := given.model) is None:
             raise self.error(cell.keys, "a job needs a `model`. Add one.")
         owner = cell.keys if cell.entry.steps else ("defaults",)
         steps = [
             Step(step.command, self._config((*owner, "steps", index, "config")))
             for index, step in enumerate(given.steps or ())
         ] or [Step("calibrate", Config())]
+        has_calls = is_recording(model)
+        if has_calls:
+            if (
+                cell.entry.data
+                or cell.entry.eval_data
+                or [x.command for x in steps] != ["calibrate"]
+            ):
+                message = "a recording holds its own data, and takes calibrate as its only step."
+                raise self.error(cell.keys, f"{message} Remove the rest.")
+            given = given.model_copy(update={"data": None, "eval_data": None})
         has_data = bool(given.data or given.eval_data)
-        usable = KEYS_BY_COMMAND[steps[-1].command] - _void_keys(given)
+        usable = KEYS_BY_COMMAND[steps[-1].command] - ({"data"} if has_calls else _void_keys(given))
         shared = _only(self._config(("defaults", "config")), usable)
         layers = [shared, self._config((*cell.keys, "config"))]
         if cell.variant is not None:
             layers.append(self._config(("matrix", "configs", cell.variant)))
         planned = _resolved(steps, reduce(layered, layers), has_data)
-        if given.data is None and any(map(_surely_needs_data, planned)):
+        if given.data is None and not has_calls and any(map(_surely_needs_data, planned)):
             message = "calibrate needs `data`, unless activations are float or dynamic. Add it."
             raise self.error(cell.keys, message)
         return Job(
-            self._name(cell, given.model),
-            given.model,
+            self._name(cell, model),
+            model,
             given.data,
             given.eval_data,
             planned,

@@ -13,6 +13,7 @@ from pathlib import Path
 
 from quantcli.batch.job import LOG, Job
 from quantcli.batch.record import Outcome, Receipt, Status
+from quantcli.program.launch import ending
 from quantcli.system.machine_paths import without_machine_paths
 from quantcli.system.scratch import working_folder
 from quantcli.system.threads import NO_TELEMETRY, SERIAL_BLAS
@@ -81,5 +82,4 @@ def _cause(job: Job, code: int | None) -> tuple[Status, str]:
         return "timed_out", f"Stopped after {job.timeout:g} s. Raise the job's `timeout`."
     if code == -9:
         return "crashed", "Killed by SIGKILL, most likely for memory. Run fewer jobs at once."
-    ending = f"was killed ({signal.strsignal(-code)})" if code < 0 else f"exited with code {code}"
-    return "crashed", f"The job's process {ending}. See {LOG}."
+    return "crashed", f"The job's process {ending(code)}. See {LOG}."

@@ -15,8 +15,8 @@ from typing import Any
 import click
 
 from quantcli import __version__
-from quantcli.cli import batch, commands, config, options
-from quantcli.cli.run import abandon
+from quantcli.cli import batch, commands, config, options, programs
+from quantcli.cli.run import abandon, say
 from quantcli.cli.stale import remove_earlier_reports
 from quantcli.reports.blocks import visible
 from quantcli.system.errors import QuantcliError, did_you_mean
@@ -59,7 +59,7 @@ class _Commands(click.Group):
         except (Exception, KeyboardInterrupt) as error:
             # A library that is interrupted as it loads may raise anything instead.
             if signals or isinstance(error, KeyboardInterrupt):
-                _say("Interrupted.")
+                say("Interrupted.")
                 ctx.exit(_SIGNALLED + (signals[0] if signals else signal.SIGINT))
             if isinstance(error, BrokenPipeError):
                 abandon(sys.stdout)
@@ -67,21 +67,13 @@ class _Commands(click.Group):
             if isinstance(error, click.ClickException):
                 with suppress(OSError):
                     error.show()
-                _say("", end="")
+                say("", end="")
                 ctx.exit(error.exit_code)
             code = error.exit_code if isinstance(error, QuantcliError) else QuantcliError.exit_code
             if code == QuantcliError.exit_code and ctx.meta.get(options.VERBOSE):
-                _say(without_machine_paths(traceback.format_exc(), Path.cwd()), end="")
-            _say(f"Error: {visible(_explained(error))}")
+                say(without_machine_paths(traceback.format_exc(), Path.cwd()), end="")
+            say(f"Error: {visible(_explained(error))}")
             ctx.exit(code)
-
-
-def _say(text: str, end: str = "\n") -> None:
-    """A closed stderr must not change the exit code."""
-    try:
-        click.echo(text + end, err=True, nl=False)
-    except OSError:
-        abandon(sys.stderr)
 
 
 def _explained(error: Exception) -> str:
@@ -127,7 +119,7 @@ def _unwinding_on(received: list[int]) -> Iterator[None]:
 
 @click.group(
     cls=_Commands,
-    commands=[*commands.ALL, batch.command, config.command],
+    commands=[*commands.ALL, *programs.ALL, batch.command, config.command],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
     epilog=options.example("quantcli calibrate model.onnx --data samples/ -o model.int8.onnx")
     + "\n\nExit codes: 0 done; 1 a gate or the floor failed; 2 bad usage, config, model or data; "

@@ -84,15 +84,32 @@ verbosity = _stacked(
         help="List every layer, and show the traceback of a fault.",
     ),
 )
+reports = click.option(
+    "--report",
+    "reports",
+    type=PATH,
+    metavar="FILE",
+    multiple=True,
+    help="Write a .json, .html, .md or .xml (JUnit) report. Repeatable.",
+)
+config = click.option("-c", "--config", type=PATH, metavar="FILE", help="YAML settings; flags win.")
+min_agreement = click.option(
+    "--min-agreement",
+    type=float,
+    metavar="X",
+    help="Fail if the agreement with the original, from 0 to 1, is under this.",
+)
+max_size = click.option(
+    "--max-size", type=float, metavar="X", help="Fail if over this share of the original's size."
+)
+max_latency = click.option(
+    "--max-latency", type=float, metavar="X", help="Fail if over this share of the original's time."
+)
+baseline = click.option(
+    "--baseline", type=PATH, metavar="FILE", help="Fail on falling behind this JSON report."
+)
 running = _stacked(
-    click.option(
-        "--report",
-        "reports",
-        type=PATH,
-        metavar="FILE",
-        multiple=True,
-        help="Write a .json, .html, .md or .xml (JUnit) report. Repeatable.",
-    ),
+    reports,
     click.option(
         "--graph",
         "graphs",
@@ -116,30 +133,13 @@ running = _stacked(
 )
 # Every flag here is taken care of by `run`.
 shared = _stacked(
-    click.option("-c", "--config", type=PATH, metavar="FILE", help="YAML settings; flags win."),
+    config,
     click.option("--min-sqnr", type=float, metavar="DB", help="Fail if an output is under this."),
-    click.option(
-        "--min-agreement",
-        type=float,
-        metavar="X",
-        help="Fail if the task's agreement with the original, from 0 to 1, is under this.",
-    ),
+    min_agreement,
     click.option("--task", metavar="NAME", help=f"{', '.join(TASKS)}.  [default: auto]"),
-    click.option(
-        "--max-size",
-        type=float,
-        metavar="X",
-        help="Fail if over this share of the original's size.",
-    ),
-    click.option(
-        "--max-latency",
-        type=float,
-        metavar="X",
-        help="Fail if over this share of the original's time.",
-    ),
-    click.option(
-        "--baseline", type=PATH, metavar="FILE", help="Fail on falling behind this JSON report."
-    ),
+    max_size,
+    max_latency,
+    baseline,
     click.option(
         "--tokenizer", type=PATH, metavar="FILE", help="For text.  [default: beside the model]"
     ),

@@ -4,6 +4,7 @@ import os
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from importlib import import_module
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -36,14 +37,14 @@ def run(
 ) -> None:
     """Call a function of the API with a command's flags, report, and exit with its verdict."""
     # Imported here to keep `--help` quick.
-    from quantcli.api import commands
     from quantcli.reports import formats, terminal
 
     settings["gates"] = {gate: settings.pop(flag, None) for flag, gate in _GATE_FLAGS.items()}
+    home = "quantcli.api.replay" if function == "replay" else "quantcli.api.commands"
     reports = [settled(path) for path in reports]
     _check_destinations(reports, settings.get("config"))
     with showing_progress(quiet):
-        report = getattr(commands, function)(*arguments, **settings).report
+        report = getattr(import_module(home), function)(*arguments, **settings).report
     # Files first: they must not depend on someone reading the other end of a pipe.
     try:
         for path in reports:
@@ -60,6 +61,14 @@ def run(
             abandon(sys.stderr)
     if not report.passed:
         click.get_current_context().exit(_GATE_FAILED)
+
+
+def say(text: str, end: str = "\n") -> None:
+    """On stderr. A closed one must not change the exit code."""
+    try:
+        click.echo(text + end, err=True, nl=False)
+    except OSError:
+        abandon(sys.stderr)
 
 
 def abandon(stream: TextIO) -> None:

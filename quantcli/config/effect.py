@@ -26,6 +26,8 @@ _TABLE_KEYS = {"bits", "threshold", "codec", "block_size"}
 _SELECTING = {"quantize_op_types", "exclude", "operators", "overrides"}
 _ACTIVATION_KEYS = {"threshold", "observer", "activation_dtype"}
 
+_REPLAY_GATES = ("min_agreement", "max_size_ratio", "max_latency_ratio", "baseline", "tolerance")
+
 KEYS_BY_COMMAND = {
     "calibrate": set(Config.model_fields),
     "quant-embedding": _MEASURING
@@ -35,6 +37,7 @@ KEYS_BY_COMMAND = {
     "fuse": _MEASURING | {"fusion", "shapes"},
     "compare": _MEASURING,
     "inspect": _RUNNING,
+    "replay": {"version", "gates", "show_samples"},
 }
 
 
@@ -50,6 +53,8 @@ def check_command(config: Config, command: str) -> None:
     check_consistent(config)
     if command == "quant-embedding":
         _raise_first(config, _embedding_faults(config))
+    if command == "replay":
+        _raise_first(config, _replay_faults(config))
     if command == "calibrate":
         _raise_first(config, _calibration_faults(config))
 
@@ -143,6 +148,12 @@ def _section_faults(config: Config) -> Faults:
     for index, override in enumerate(config.overrides):
         if override.model_fields_set == {"match"}:
             yield ("overrides", index), "changes nothing. Add a setting, such as `bits: 16`."
+
+
+def _replay_faults(config: Config) -> Faults:
+    for key in _set_keys(config.gates):
+        if key not in _REPLAY_GATES:
+            yield ("gates", key), "has no effect in replay, which sees only lines. Remove it."
 
 
 def _embedding_faults(config: Config) -> Faults:

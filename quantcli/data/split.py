@@ -17,7 +17,10 @@ def without_copies(batches: Batches, sketches: Sketches) -> Batches:
     groups = with_longest_cut(sketches.groups(), sketches.stretches())
     new = copies == np.arange(len(copies))
     if (clips := batches.clips) is not None:  # a repeated frame is still part of its clip
-        return _taken(replace(batches, kin=groups), np.flatnonzero(np.isin(clips, clips[new])))
+        with_new = np.isin(clips, np.repeat(clips, sketches.counts)[new])
+        firsts = np.cumsum([0, *sketches.counts[:-1]])
+        kin = groups if batches.divisible else groups[firsts]
+        return _taken(replace(batches, kin=kin), np.flatnonzero(with_new))
     groups = groups[copies]
     if batches.divisible and len(copies) == batches.samples:
         return _taken(replace(batches, kin=groups), np.flatnonzero(new))

@@ -9,7 +9,7 @@ from quantcli.evaluate.gates import outputs_for
 from quantcli.evaluate.latency import is_slower
 from quantcli.evaluate.record import FLOOR, LatencyRecord, Measurements, TaskRecord, Verdict
 from quantcli.evaluate.trust import FEWEST_SAMPLES, doubts
-from quantcli.registry import TASKS, load
+from quantcli.registry import task_named
 
 _CLASSES_DAMAGED_BELOW = 0.8
 _LISTED = 3
@@ -86,7 +86,7 @@ def _probable_loss(task: TaskRecord | None) -> str | None:
     """An agreement under the task's limit, which more samples may put under the floor."""
     if task is None or (at_best := task.agreement_at_best) is None:
         return None
-    least = load(TASKS[task.name]).least_agreement
+    least = task_named(task.name).least_agreement
     if task.strict_agreement >= least or not least <= at_best < (1 + least) / 2:
         return None
     if task.kept is not None and task.lost:
@@ -134,7 +134,7 @@ def cautions(
     if config.gates.min_agreement is None and (loss := _probable_loss(task)):
         yield f"The model has changed noticeably: {loss}. {_remedy(command, config)}"
     on_floor = {each.output for each in verdicts if each.gate == FLOOR}
-    by_task = task.outputs if task and load(TASKS[task.name]).least_sqnr_db is None else ()
+    by_task = task.outputs if task and task_named(task.name).least_sqnr_db is None else ()
     accepted = [
         f"{output.name} is at {worst:.1f} dB"
         for output in outputs_for("sqnr_db", drift.outputs)

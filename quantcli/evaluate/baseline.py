@@ -15,6 +15,7 @@ from quantcli.evaluate.record import (
     Change,
     DriftRecord,
     Measurements,
+    ModelFile,
     OutputDrift,
     Verdict,
 )
@@ -35,11 +36,6 @@ class _Tables(BaseModel, from_attributes=True):
     tables: tuple[_Table, ...]
 
 
-class _File(BaseModel, from_attributes=True):
-    bytes: int
-    digest: str | None = None
-
-
 class Baseline(Measurements):
     """The part of a JSON report that a later run is compared with."""
 
@@ -49,15 +45,29 @@ class Baseline(Measurements):
     alerts: tuple[str, ...] = ()
     config: dict[str, Any]
     versions: dict[str, str]
-    reference: _File | None = None
+    reference: ModelFile | None = None
     embedding: _Tables | None = None
 
     @property
     def was_accepted(self) -> bool:
         return self.passed and not self.alerts
 
+    def of_model(self, name: str) -> "Baseline | None":
+        """The drift of one model of a recording, if it was quantized then."""
+        own = next((model for model in self.models if model.name == name and model.drift), None)
+        if own is None:
+            return None
+        of_all = dict.fromkeys(("size_ratio", "kernels", "reference", "embedding"))
+        return self.model_copy(update=of_all | {"task": own.task, "drift": own.drift, "models": ()})
 
-def read_baseline(path: Path) -> Baseline:
+
+def baseline_of(gates: Gates) -> Baseline | None:
+    if gates.baseline is None and "tolerance" in gates.model_fields_set:
+        raise ConfigError("gates.tolerance has no effect without a baseline. Add --baseline.")
+    return _read(gates.baseline) if gates.baseline else None
+
+
+def _read(path: Path) -> Baseline:
     remedy = "Make one with `--report FILE.json`."
     try:
         content = json.loads(path.read_bytes())

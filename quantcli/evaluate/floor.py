@@ -20,7 +20,7 @@ from quantcli.evaluate.record import (
 )
 from quantcli.graph.edit import is_op
 from quantcli.graph.storage import initializers
-from quantcli.registry import TASKS, load
+from quantcli.registry import task_named
 
 # The pooled SQNR of an output that is not the task's; and one that is poor even for a task's own.
 ALONE_DB, POOR_DB = 20.0, 10.0
@@ -112,6 +112,8 @@ def _is_measured(output: OutputDrift, task: TaskRecord | None) -> bool:
 
 
 def _on_output(output: OutputDrift, task: TaskRecord | None, is_made_up: bool) -> Iterator[Verdict]:
+    if output.holds_ids and output.top1_agreement is None and _is_measured(output, task):
+        return
     if output.holds_ids:
         limit = _UNSTEADY_IDS if is_made_up or output.unordered else _IDS
         yield floor_verdict("top1_agreement", limit, output.top1_agreement, output.name)
@@ -129,7 +131,7 @@ def _least_sqnr_db(output: OutputDrift, task: TaskRecord | None) -> float | None
     """Pooled, which shows the ruin of a few loud samples."""
     if task is None or not task.outputs:
         return ALONE_DB
-    own: float | None = load(TASKS[task.name]).least_sqnr_db
+    own: float | None = task_named(task.name).least_sqnr_db
     return own if output.name in task.outputs else TYPICAL_DB
 
 
@@ -143,7 +145,7 @@ def _on_samples(output: OutputDrift) -> Iterator[Verdict]:
 def _on_task(task: TaskRecord) -> Iterator[Verdict]:
     # The top of the interval, so that bad luck among few samples fails no sound model.
     if (at_best := task.agreement_at_best) is not None:
-        yield floor_verdict("agreement_at_best", load(TASKS[task.name]).least_agreement, at_best)
+        yield floor_verdict("agreement_at_best", task_named(task.name).least_agreement, at_best)
     if task.worst_cosine is not None:
         yield floor_verdict("worst_cosine", _WORST_COSINE, task.worst_cosine)
     if task.kl is not None:

@@ -44,11 +44,19 @@ class Output:
 
 
 @dataclass(frozen=True)
-class Job:
-    """One command on one model, with everything that its config names loaded."""
+class Request:
+    """A command, and what its result is held to."""
 
     command: str
     config: Config
+    baseline: Baseline | None
+    started: float
+
+
+@dataclass(frozen=True)
+class Job(Request):
+    """One command on one model, with everything that its config names loaded."""
+
     model: Model
     # Where each graph goes, by its part. It is empty for a command that writes none.
     outputs: Mapping[str, Output]
@@ -56,8 +64,6 @@ class Job:
     # Where the result is measured.
     device: Runtime
     metrics: tuple[Metric, ...]
-    baseline: Baseline | None
-    started: float
 
     @property
     def source(self) -> Source:
@@ -68,10 +74,11 @@ class Job:
         """One graph as a model of its own, with the config as it applies there."""
         if not self.model.has_parts:
             return self
-        source = self.model.graphs[part]
-        files = [each.path.name for each in self.model.graphs.values()]
-        config = config_for_graph(self.config, source.path.name, files)
-        config = config.model_copy(update={"task": self.model.driver.task_of(part)})
+        source, driver = self.model.graphs[part], self.model.driver
+        files = [driver.name_of(each) for each in self.model.graphs]
+        config = config_for_graph(self.config, driver.name_of(part), files)
+        if task := driver.task_of(part):
+            config = config.model_copy(update={"task": task})
         model = Model.of(source.path, {WHOLE: source}, config.data)
         return replace(self, config=config, model=model, outputs={})
 
@@ -97,3 +104,7 @@ class Draft:
     # The config that gives `graphs` again without a search.
     tuned: Config | None = None
     sections: dict[str, Any] = field(default_factory=dict)
+    # For a recording, by part: each quantized model's own job and draft, and why the others are
+    # copied as they are.
+    members: Mapping[str, tuple[Job, "Draft"]] = field(default_factory=dict)
+    unchanged: Mapping[str, str] = field(default_factory=dict)

@@ -27,6 +27,8 @@ def joined(model: Model, records: Mapping[str, R | None]) -> R | None:
             update[field] = tuple(
                 _named(item, model.prefix(part)) for part, own in values.items() for item in own
             )
+        elif isinstance(value, Record):
+            update[field] = joined(model, values)
         elif isinstance(value, dict):
             update[field] = dict(sum(map(Counter, values.values()), Counter[str]()).most_common())
     return first.model_copy(update=update | type(first).joined_fields(list(given.values())))

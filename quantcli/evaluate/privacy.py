@@ -1,7 +1,7 @@
 """Keeping the user's data out of a report, which CI systems publish."""
 
 from quantcli.evaluate.record import Answer, ChangedSample, Measurements
-from quantcli.registry import TASKS, load
+from quantcli.registry import task_named
 
 
 def without_samples(measured: Measurements) -> Measurements:
@@ -12,7 +12,7 @@ def without_samples(measured: Measurements) -> Measurements:
     task, generation = measured.task, measured.generation
     if task and measured.drift:
         has_text = any(output.kind == "text" for output in measured.drift.outputs)
-        quotes = has_text or load(TASKS[task.name]).quotes_data
+        quotes = has_text or task_named(task.name).quotes_data
         changed = tuple(
             ChangedSample(
                 source=sample.source,

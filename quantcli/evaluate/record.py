@@ -1,5 +1,6 @@
 """What was measured on a finished model, and the verdicts on it."""
 
+import hashlib
 from collections.abc import Sequence
 from typing import Any, Literal, Self
 
@@ -14,6 +15,16 @@ FLOOR = "floor"
 
 Kernel = Literal["integer", "weight_only", "simulated", "float"]
 Interval = tuple[float, float]
+
+
+class ModelFile(Record):
+    """A model on disk; `bytes` includes its external data."""
+
+    path: str
+    bytes: int
+    digest: str | None = None
+    """For the original, a hash of its files."""
+    opset: int | None = None
 
 
 class PartRecord(Record):
@@ -124,6 +135,18 @@ class DriftRecord(Record):
     @property
     def is_made_up(self) -> bool:
         return self.data == "generated"
+
+    @classmethod
+    def joined_fields(cls, records: Sequence[Self]) -> dict[str, Any]:
+        digests = "".join(record.digest or "" for record in records)
+        is_seen = any(record.data == "calibration" for record in records)
+        return {
+            "data": "calibration" if is_seen else records[0].data,
+            "samples": sum(record.samples for record in records),
+            "independent_samples": sum(record.independent for record in records),
+            "blank_samples": sum(record.blank_samples for record in records),
+            "digest": hashlib.sha256(digests.encode()).hexdigest()[:16],
+        }
 
 
 class ClassRecord(Record):
@@ -314,6 +337,24 @@ class Change(Record):
     after: str
 
 
+class ModelRecord(Record):
+    """One of a program's models."""
+
+    name: str
+    bytes_before: int
+    bytes_after: int | None = None
+    calls: int | None = None
+    recorded_calls: int | None = None
+    """How often the recorded program ran it, and how many of those calls were kept."""
+    unchanged: str | None = None
+    """Why it is the same as the original, if it is."""
+    task: TaskRecord | None = None
+    drift: DriftRecord | None = None
+    latency: LatencyRecord | None = None
+    changed_lines: int | None = None
+    """In `replay`, how many of the program's lines change if this model alone is new."""
+
+
 class Measurements(Record):
     """Everything that gates are judged on."""
 
@@ -325,6 +366,7 @@ class Measurements(Record):
     placement: dict[str, int] | None = None
     latency: LatencyRecord | None = None
     untimed: str | None = None
+    models: tuple[ModelRecord, ...] = ()
 
     @property
     def real_drift(self) -> DriftRecord | None:

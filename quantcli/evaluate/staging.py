@@ -18,11 +18,11 @@ def staged_graphs(job: Job, graphs: Rewritten, is_trial: bool) -> Iterator[dict[
         scratch = None
         if is_trial:
             scratch = stack.enter_context(working_folder(Path(tempfile.gettempdir())))
-        written = {}
+        written: dict[str, Staged] = {}
         for part, graph in graphs.items():
             source, output = job.model.graphs[part], job.outputs.get(part)
             path, data_name = (output.path, output.data_name) if output else (source.path, None)
             if scratch:
-                path = scratch / path.name
+                path = scratch / str(len(written)) / path.name
             written[part] = stack.enter_context(staged(graph, path, source, data_name))
         yield written

@@ -1,6 +1,7 @@
 """What a driver is. This base is the plain one, which runs one graph once for each batch."""
 
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import Self
 
 from quantcli.config.data import Data
@@ -30,17 +31,23 @@ class Driver:
     sample_inputs: Sequence[InputSpec] | None = None
     # The model's task, where the way that it is run shows that.
     task = "auto"
+    # Those of graphs that belong to the model, but that were not read.
+    other_bytes = 0
 
     def __init__(self, graphs: Graphs, settings: Data) -> None:
         self.graphs = graphs
 
     @classmethod
-    def recognise(cls, graphs: Graphs, settings: Data) -> Self | None:
-        """The driver, if these graphs are run in its way."""
+    def recognise(cls, path: Path, graphs: Graphs, settings: Data) -> Self | None:
+        """The driver, if the graphs at `path` are run in its way."""
         return cls(graphs, settings)
 
-    def task_of(self, part: str) -> str:
-        """The task of one graph by itself."""
+    def name_of(self, part: str) -> str:
+        """What a graph is called in reports and configs."""
+        return self.graphs[part].path.name
+
+    def task_of(self, part: str) -> str | None:
+        """The task of one graph by itself, unless that is left to the config."""
         return self.task
 
     def can_fix(self, part: str, input_name: str) -> bool:

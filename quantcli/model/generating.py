@@ -6,6 +6,7 @@ A candidate is led along the original's tokens, so that the two give logits for 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
+from pathlib import Path
 from typing import Self
 
 import numpy as np
@@ -68,7 +69,7 @@ class Generating(Driver):
             self.entry, self.task, self.sample_inputs = DECODER, "language-model", DECODER_TEXT
 
     @classmethod
-    def recognise(cls, graphs: Graphs, settings: Data) -> Self | None:
+    def recognise(cls, path: Path, graphs: Graphs, settings: Data) -> Self | None:
         return cls(graphs, settings) if DECODER in graphs else None
 
     @cached_property

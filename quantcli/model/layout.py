@@ -4,6 +4,7 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
+from quantcli.program.manifest import RECORDING, Entry, is_recording, read_manifest
 from quantcli.runtime.decoding import CACHED_DECODER, DECODER, ENCODER
 from quantcli.system.errors import ConfigError, ModelError, did_you_mean
 
@@ -32,6 +33,8 @@ def layout_of(model: Path, wanted: Sequence[str] = ()) -> Layout:
                 f"--graph picks files from a folder, but {model} is a file. Remove it."
             )
         return {WHOLE: model}
+    if is_recording(model):
+        return _recorded(model, wanted)
     if not (found := all_graphs(model)):
         raise ModelError(f"{model} is a folder with no .onnx file. Give the model's own path.")
     found = list(dict.fromkeys(_named(model, found, name) for name in wanted)) or found
@@ -50,6 +53,24 @@ def layout_of(model: Path, wanted: Sequence[str] = ()) -> Layout:
     return {part: parts[part] for part in (ENCODER, DECODER, CACHED_DECODER) if part in parts}
 
 
+def recorded_part(entry: Entry) -> str:
+    """No name of a file can be mistaken for one of the other parts."""
+    return f"./{entry.name}"
+
+
+def _recorded(folder: Path, wanted: Sequence[str]) -> Layout:
+    """The models that the recording has calls of."""
+    entries = read_manifest(folder / RECORDING)
+    for name in (name for entry in entries for name in entry.files):
+        if not (folder / name).is_file():
+            raise ModelError(f"{folder / name} is missing. Record the program again.")
+    layout = {recorded_part(entry): folder / entry.name for entry in entries if entry.kept}
+    if not layout:
+        raise ModelError(f"{folder} holds no calls. Record the program again.")
+    named = [_named(folder, list(layout.values()), name) for name in wanted]
+    return {part: path for part, path in layout.items() if path in named or not wanted}
+
+
 def _part_of(path: Path) -> str:
     return next((k for k, words in _PARTS.items() if re.search(words, path.name.lower())), WHOLE)
 
@@ -65,6 +86,8 @@ def _named(model: Path, found: list[Path], name: str) -> Path:
 
 def graph_in(model: Path, wanted: Sequence[str] = ()) -> Path:
     """For a command that takes one graph."""
+    if is_recording(model):
+        raise ModelError(f"{model} is a recording, which is for calibrate. Name one of its files.")
     if len(layout := layout_of(model, wanted)) > 1:
         names = ", ".join(path.name for path in layout.values())
         raise ModelError(f"{model} holds several graphs: {names}. This command takes one; name it.")

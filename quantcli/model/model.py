@@ -24,7 +24,7 @@ class Model:
     def of(cls, path: Path, graphs: Graphs, settings: Data) -> Self:
         """With the first driver in the registry that recognises the graphs."""
         kinds = (registry.load(entry) for entry in registry.DRIVERS.values())
-        driver = next(filter(None, (kind.recognise(graphs, settings) for kind in kinds)))
+        driver = next(filter(None, (kind.recognise(path, graphs, settings) for kind in kinds)))
         return cls(graphs[WHOLE].path if WHOLE in graphs else path, graphs, driver)
 
     @property
@@ -41,7 +41,7 @@ class Model:
 
     @property
     def stored_bytes(self) -> int:
-        return sum(source.stored_bytes for source in self.graphs.values())
+        return sum(x.stored_bytes for x in self.graphs.values()) + self.driver.other_bytes
 
     def digest(self) -> str:
         """A short hash of the files, to tell one model from another."""
@@ -52,4 +52,4 @@ class Model:
 
     def prefix(self, part: str) -> str:
         """What stands before the name of one of this graph's nodes, in a report or a config."""
-        return f"{self.graphs[part].path.name}: " if self.has_parts else ""
+        return f"{self.driver.name_of(part)}: " if self.has_parts else ""

@@ -9,7 +9,6 @@ import onnx_ir as ir
 from quantcli.config.schema import Config
 from quantcli.graph.load import Source
 from quantcli.graph.symbols import Dim, dimensions
-from quantcli.model.driver import Graphs
 from quantcli.model.layout import WHOLE, Layout
 from quantcli.model.model import Model
 from quantcli.runtime.session import load
@@ -19,7 +18,6 @@ from quantcli.system.errors import did_you_mean
 
 def open_model(path: Path, layout: Layout, config: Config) -> Model:
     graphs = {part: load(file) for part, file in layout.items()}
-    _check_graph_methods(config, graphs)
     if WHOLE in graphs:
         _check_states(config, graphs[WHOLE])
         name_states(graphs[WHOLE].model, config.data.states)
@@ -27,6 +25,7 @@ def open_model(path: Path, layout: Layout, config: Config) -> Model:
         message = "is for one graph. Name a file, or remove it."
         raise config._origin.error(("data", "states"), message)
     model = Model.of(path, graphs, config.data)
+    _check_graph_methods(config, model)
     shapes = _shapes_by_graph(model, config)
     graphs = {part: _with_shapes(x, shapes[part], config) for part, x in graphs.items()}
     join_states([source.model for source in graphs.values()])
@@ -38,10 +37,10 @@ def _hint(name: str, known: Collection[str]) -> str:
     return did_you_mean(name, listed) or f" It has {', '.join(listed[:10])}."
 
 
-def _check_graph_methods(config: Config, graphs: Graphs) -> None:
-    files = [source.path.name for source in graphs.values()]
+def _check_graph_methods(config: Config, model: Model) -> None:
+    files = [model.driver.name_of(part) for part in model.graphs]
     for file in config.graph_methods:
-        if WHOLE in graphs:
+        if not model.has_parts:
             message = "is for a model of several graphs. Use `methods`."
             raise config._origin.error(("graph_methods",), message)
         if file not in files:

@@ -1,6 +1,7 @@
 """A graph that is fed its own state, so that its errors build up from frame to frame."""
 
 from dataclasses import replace
+from pathlib import Path
 from typing import Self
 
 import numpy as np
@@ -20,7 +21,7 @@ class Stream(Driver):
         self._inputs_by_output = state_pairs(graphs[WHOLE].model)
 
     @classmethod
-    def recognise(cls, graphs: Graphs, settings: Data) -> Self | None:
+    def recognise(cls, path: Path, graphs: Graphs, settings: Data) -> Self | None:
         return cls(graphs, settings) if state_pairs(graphs[WHOLE].model) else None
 
     def follow(self, sessions: Sessions, batch: Batch, want: Results, last: Pair | None) -> Results:

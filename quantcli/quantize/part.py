@@ -6,7 +6,11 @@ from dataclasses import replace
 from quantcli.config.matching import exact
 from quantcli.data.fingerprint import fingerprint_batches
 from quantcli.evaluate.job import VERSIONS, Job
+from quantcli.evaluate.record import Measurements
+from quantcli.model.runner import Runner
+from quantcli.quantize.embedding.record import EmbeddingRecord
 from quantcli.quantize.engine import Engine
+from quantcli.quantize.plan.plan import Plan
 from quantcli.quantize.prepare.float_model import FloatModel
 from quantcli.quantize.samples import Samples
 from quantcli.quantize.selection import Selection
@@ -45,6 +49,16 @@ class Part:
         if self.task and samples.steering:
             self.validation = Validation(self.job, samples.steering, self.task)
         self.methods = Selection(self.engine, config, self.validation)
+
+    @property
+    def draft(self) -> tuple[Plan, EmbeddingRecord]:
+        """Its plan before any statistics, and what would become of its tables."""
+        return self.engine.draft, self.engine.tables(self.engine.draft)
+
+    def as_it_is(self) -> Measurements:
+        """The original measured against itself, which shows what gates could go by."""
+        assert self.validation is not None
+        return self.validation.measure(Runner.load(self.job.model, self.job.runtime, packed=False))
 
     def with_unfolded(self, names: Sequence[str]) -> "Part":
         return Part(*self._given, names)

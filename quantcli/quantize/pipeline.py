@@ -1,7 +1,7 @@
 """`calibrate`, from the opened model to one that is ready to be measured."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import onnx_ir as ir
 
@@ -33,11 +33,18 @@ _FEW_SAMPLES = 8
 def quantize(job: Job, samples: Samples) -> Draft:
     """The evaluation samples play no part, but to be handed on."""
     judged_on = samples.evaluation or made_up_inputs(job)
-
-    # Prepare each graph, and refuse what the config cannot give.
     parts = _prepared(job, samples, judged_on)
-    _check_request(job, parts)
+    check_names(job, parts)
+    drafts = [part.draft for part in parts.values()]
+    refusals.check_not_empty(job, drafts)
+    refusals.check_settings(job.config, drafts)
+    for part in parts.values():
+        refusals.check_draft(part.engine.draft, part.samples)
+    return replace(quantize_parts(job, samples, parts), batches=judged_on)
 
+
+def quantize_parts(job: Job, samples: Samples, parts: Mapping[str, Part]) -> Draft:
+    """The graphs have been prepared, and what the config cannot give has been refused."""
     # Choose the quick methods, the schemes, and then the slow methods. Each trial plans, solves
     # and emits.
     for part in parts.values():
@@ -68,7 +75,7 @@ def quantize(job: Job, samples: Samples) -> Draft:
     floats = {name: part.floats for name, part in parts.items()}
     return Draft(
         {name: x.graph for name, x in results.items()},
-        judged_on,
+        samples.evaluation,
         samples.evaluation.origin,
         task=parts[WHOLE].task if WHOLE in parts else None,
         rounded={name: x.rounded for name, x in results.items() if x.rounded},
@@ -101,17 +108,12 @@ def _prepared(job: Job, samples: Samples, judged_on: Sequence[Batch]) -> dict[st
     return parts
 
 
-def _check_request(job: Job, parts: Mapping[str, Part]) -> None:
+def check_names(job: Job, parts: Mapping[str, Part]) -> None:
     by_file = {job.model.prefix(name).removesuffix(": "): part for name, part in parts.items()}
     names = {file: part.engine.names for file, part in by_file.items()}
     check_patterns(
         job.config, names, {file: x.floats.original_names for file, x in by_file.items()}
     )
-    drafts = [(x.engine.draft, x.engine.tables(x.engine.draft)) for x in parts.values()]
-    refusals.check_not_empty(job, drafts)
-    refusals.check_settings(job.config, drafts)
-    for part in parts.values():
-        refusals.check_draft(part.engine.draft, part.samples)
 
 
 @dataclass(frozen=True)

@@ -122,6 +122,15 @@ class TuneRecord(Record):
     latency_ratio: float | None = None
     """Under a latency gate, the search's own timing of its answer."""
 
+    @classmethod
+    def joined_fields(cls, records: Sequence[Self]) -> dict[str, Any]:
+        return {
+            "conflict": tuple(dict.fromkeys(gate for x in records for gate in x.conflict)),
+            "timed_out": any(record.timed_out for record in records),
+            "trials": sum(record.trials for record in records),
+            "latency_ratio": None,
+        }
+
 
 class CacheRecord(Record):
     """Counts of statistics. Those that were `rebuilt` had been stored, but were damaged."""
@@ -152,4 +161,9 @@ class CalibrationRecord(Record):
     def joined_fields(cls, records: Sequence[Self]) -> dict[str, Any]:
         caches = [dict(record.cache) for record in records if record.cache]
         totals = {key: sum(cache[key] for cache in caches) for key in CacheRecord.model_fields}
-        return {"cache": CacheRecord(**totals) if caches else None}
+        return {
+            "cache": CacheRecord(**totals) if caches else None,
+            "samples": sum(record.samples for record in records),
+            "steering_samples": sum(record.steering_samples for record in records),
+            "aim": None,
+        }

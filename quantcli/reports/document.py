@@ -14,6 +14,7 @@ from quantcli.reports.views import (
     gates,
     generation,
     inspection,
+    program,
     summary,
     task,
 )
@@ -39,6 +40,7 @@ def page_of(report: Report) -> Page:
     facts = task.facts(report.task, report.drift) if report.task else []
     facts += summary.facts(report)
     facts += generation.facts(report.generation) if report.generation else []
+    facts += program.facts(report.program) if report.program else []
     work: list[Block] = []
     if report.embedding:
         work += embedding.blocks(report.embedding)
@@ -57,9 +59,10 @@ def page_of(report: Report) -> Page:
     if report.folder:
         rows = [[each.name, each.reason] for each in report.folder.left_out]
         work.append(Table("Left out of the folder", ["file", "reason"], rows, brief=0))
-    measured = task.blocks(report.task) if report.task else []
+    measured = program.blocks(report)
+    measured += task.blocks(report.task) if report.task and not report.program else []
     measured += generation.blocks(report.generation) if report.generation else []
-    measured += drift.blocks(report.drift) if report.drift else []
+    measured += drift.blocks(report.drift) if report.drift and not report.program else []
     return Page(
         title_of(report),
         last_line(report),

@@ -90,6 +90,15 @@ def copy_permissions(old: Path, new: Path) -> None:
         os.utime(new)
 
 
+def link_or_copy(source: Path, destination: Path) -> None:
+    """For a file that nobody changes. Some disks have no hard links."""
+    destination.unlink(missing_ok=True)
+    try:
+        destination.hardlink_to(source)
+    except OSError:
+        shutil.copyfile(source, destination)
+
+
 def exchange(first: Path, second: Path) -> bool:
     """Swap two names in one step, if the system and the disk can."""
     swap = getattr(ctypes.CDLL(None), "renameat2", None) if sys.platform == "linux" else None

@@ -22,18 +22,28 @@ Record = Mapping[str, Collection[str]]
 
 
 class OwnedFolder:
-    """`inputs` are never touched. `proof` stands in for the record of a folder that has none."""
+    """`inputs` are never touched. `proof` stands in for the record of a folder that has none.
+
+    Files under a `record` of another name count as the user's.
+    """
 
     def __init__(
-        self, path: Path, inputs: Collection[Path] = (), proof: Record | None = None
+        self,
+        path: Path,
+        inputs: Collection[Path] = (),
+        proof: Record | None = None,
+        record: str = RECORD,
     ) -> None:
-        self.path, self._inputs, self._proof = path, inputs, proof or {}
+        self.path, self._inputs, self._proof, self._name = path, inputs, proof or {}, record
+
+    def recorded_names(self) -> list[str]:
+        return list(self._record())
 
     def check(self, names: Iterable[str]) -> None:
         """Refuse, before the work, to write files of these names over any that are not ours."""
         if os.path.lexists(self.path) and not self.path.is_dir():
             raise InputError(f"{self.path} is a file, not a folder. Choose another output.")
-        files.check_writable(self.path / RECORD)
+        files.check_writable(self.path / self._name)
         self._check_free(names, self._owned())
 
     @contextmanager
@@ -53,7 +63,7 @@ class OwnedFolder:
                 with locked(self.path):
                     self._replace(staged, new, keeps)
             else:
-                _write_record(staged, new)
+                _write_record(staged / self._name, new)
                 self.path.parent.mkdir(parents=True, exist_ok=True)
                 staged.rename(self.path)
 
@@ -70,11 +80,11 @@ class OwnedFolder:
         with uninterrupted():
             if len(replaced) > 1 and not kept and self._exchanged(staged, old, new):
                 return
-            _write_record(self.path, old, new)
+            _write_record(self.path / self._name, old, new)
             self._move_in(staged, [name for name in new if name not in old], replaced)
             for name in old.keys() - new.keys() - kept.keys():
                 self._remove(name)
-            _write_record(self.path, kept, new)
+            _write_record(self.path / self._name, kept, new)
 
     def _move_in(self, staged: Path, added: list[str], replaced: list[str]) -> None:
         """Graphs come last, so that the rename of one graph switches from old to new."""
@@ -103,7 +113,7 @@ class OwnedFolder:
         with suppress(OSError), working_folder(place.parent) as scratch:
             for name in staying:
                 files.copy_permissions(place / name, staged / name)
-            _write_record(staged, new)
+            _write_record(staged / self._name, new)
             outside = staged.rename(scratch / "new")
             if files.exchange(outside, place):
                 return True
@@ -164,7 +174,7 @@ class OwnedFolder:
         return found
 
     def _record(self) -> Record:
-        path = self.path / RECORD
+        path = self.path / self._name
         if not path.exists():
             return self._proof
         try:
@@ -212,8 +222,8 @@ def _folders_in(folder: Path) -> list[str]:
     return [name for name, path in paths.items() if path.is_dir() and not path.is_symlink()]
 
 
-def _write_record(folder: Path, *hashes: Mapping[str, str]) -> None:
+def _write_record(path: Path, *hashes: Mapping[str, str]) -> None:
     names = sorted({name for each in hashes for name in each})
     listed = {name: sorted({each[name] for each in hashes if name in each}) for name in names}
     text = json.dumps({"version": VERSION, "files": listed}, indent=2)
-    files.write_atomic(folder / RECORD, text + "\n")
+    files.write_atomic(path, text + "\n")

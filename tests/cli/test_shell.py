@@ -16,7 +16,17 @@ from tests.cli.calls import CALIBRATE
 from tests.peers import quantize_static, small_classifier
 
 COMPARE = ["compare", "model.onnx", "q.onnx", "--data", "eval", "--threads", "1"]
-COMMANDS = ["calibrate", "quant-embedding", "fuse", "compare", "inspect", "batch", "config"]
+COMMANDS = [
+    "calibrate",
+    "quant-embedding",
+    "fuse",
+    "compare",
+    "inspect",
+    "record",
+    "replay",
+    "batch",
+    "config",
+]
 
 
 @pytest.fixture(scope="module")

@@ -1,5 +1,7 @@
 """What every driver in the registry has to do, given a model of its kind."""
 
+from contextlib import chdir
+
 import numpy as np
 import pytest
 
@@ -13,6 +15,7 @@ from quantcli.quantize.samples import open_samples
 from quantcli.runtime.session import Runtime
 from tests.decoders import export
 from tests.nets import Net
+from tests.program.apps import PIPELINE, app, pipeline_models, record
 from tests.quantize.runs import mixed_net
 
 
@@ -34,7 +37,14 @@ def plain(folder):
     return mixed_net().save(folder), folder / "calib"
 
 
-EXAMPLES = {"generating": generating, "stream": stream, "plain": plain}
+def recorded(folder):
+    with chdir(folder):
+        pipeline_models()
+        record([*app(PIPELINE), "0", "96"], check=True)
+    return folder / "rec", None
+
+
+EXAMPLES = {"recorded": recorded, "generating": generating, "stream": stream, "plain": plain}
 
 
 @pytest.fixture(scope="module", params=registry.DRIVERS)
@@ -45,13 +55,19 @@ def example(request, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def opened(example):
+    """A model that is run as one, and some samples. Those of a recording are run one by one."""
     _, path, data = example
     model = open_model(path, layout_of(path), Config())
+    if data is None:
+        data, path = model.driver.calls_of(model.driver.main, Config()), model.main.path
+        model = open_model(path, layout_of(path), Config())
     return model, open_samples(model, Config(), data, None).validation
 
 
-def test_it_recognises_its_model(example, opened):
-    assert type(opened[0].driver) is registry.load(registry.DRIVERS[example[0]])
+def test_it_recognises_its_model(example):
+    name, path, _ = example
+    driver = open_model(path, layout_of(path), Config()).driver
+    assert type(driver) is registry.load(registry.DRIVERS[name])
 
 
 def test_a_model_that_follows_itself_gives_the_same_results(opened):

@@ -7,7 +7,7 @@ import numpy as np
 
 from quantcli.evaluate.bootstrap import Sums, widened
 from quantcli.evaluate.pictures import picture_url
-from quantcli.evaluate.record import ChangedSample, ClassRecord, TaskRecord
+from quantcli.evaluate.record import ChangedSample, ClassRecord, Interval, TaskRecord
 from quantcli.evaluate.tasks.evidence import picture_in
 from quantcli.evaluate.tasks.task import Finding, Task
 from quantcli.model.outputs import Outputs
@@ -60,18 +60,26 @@ class Meter:
             found["interval"] = sums.interval(lambda part, whole, *_: part / whole, seed)
         found |= task.summary(sums, self._details, seed)
         if (agreement := found.get("agreement")) is not None:
-            low, high = widened(found["interval"] or (0, 1), agreement, samples / independent)
-            ends = _wilson(agreement, total * independent / samples)
-            low, high = min(low, ends[0]), max(high, ends[1])
-            # The rule of three: no miss in n samples shows only that the rate is under 3 / n.
-            low = 1 - 3 / independent if agreement == 1 else low
-            found["interval"] = max(low, 0), min(high, 1)
+            resampled = widened(found["interval"] or (0, 1), agreement, samples / independent)
+            count = total * independent / samples
+            found["interval"] = agreement_interval(agreement, resampled, count, independent)
         classes = sorted(self._classes.items(), key=lambda item: (-item[1][1:].sum(), item[0]))
         found["classes"] = [
             ClassRecord(name=task.label(number), kept=kept, lost=lost, new=new)
             for number, (kept, lost, new) in classes
         ]
         return TaskRecord(**found, changed=tuple(_shown(*each) for each in self._changed))
+
+
+def agreement_interval(
+    agreement: float, resampled: Interval, count: float, independent: int
+) -> Interval:
+    """For a share of `count` answers, which come from so many `independent` samples."""
+    ends = _wilson(agreement, count)
+    low, high = min(resampled[0], ends[0]), max(resampled[1], ends[1])
+    # The rule of three: no miss in n samples shows only that the rate is under 3 / n.
+    low = 1 - 3 / independent if agreement == 1 else low
+    return max(low, 0), min(high, 1)
 
 
 def _wilson(share: float, count: float) -> tuple[float, float]:

@@ -1,5 +1,6 @@
 """The config that gives a tuned model again without a search."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from quantcli.config.matching import exact
@@ -19,7 +20,7 @@ def tuned_config(job: Job, allocation: Allocation) -> Config:
     for name, part in allocation.parts.items():
         exclude += [model.prefix(name) + exact(node) for node in sorted(part.floats.unfolded)]
         used = allocation.methods(name)
-        methods[model.graphs[name].path.name] = Methods(**{k: k in used for k, _ in config.methods})
+        methods[model.driver.name_of(name)] = Methods(**{k: k in used for k, _ in config.methods})
     for region, scheme in allocation.assignment.items():
         patterns = [
             model.prefix(region.part) + exact(x) for x in (*region.names, *region.operators)
@@ -33,6 +34,28 @@ def tuned_config(job: Job, allocation: Allocation) -> Config:
     update: dict[str, Any] = {"graph_methods": methods}
     if not model.has_parts:
         update = {"methods": methods[model.main.path.name]}
+    return _settled(config, update, exclude, overrides)
+
+
+def joined_config(job: Job, members: Mapping[str, tuple[Config, Config]]) -> Config:
+    """For a recording, from the config of each of its models before and after the search."""
+    config = job.config
+    exclude, overrides, methods = list(config.exclude), list(config.overrides), {}
+    for part, (given, tuned) in members.items():
+        prefix = job.model.prefix(part)
+        exclude += [prefix + pattern for pattern in tuned.exclude if pattern not in given.exclude]
+        overrides += [
+            override.model_copy(update={"match": prefix + override.match})
+            for override in tuned.overrides[len(given.overrides) :]
+        ]
+        methods[job.model.driver.name_of(part)] = tuned.methods
+    return _settled(config, {"graph_methods": methods}, exclude, overrides)
+
+
+def _settled(
+    config: Config, update: dict[str, Any], exclude: list[str], overrides: list[Override]
+) -> Config:
+    """With these keys, and with every search switched off."""
     if exclude:
         update["exclude"] = tuple(dict.fromkeys(exclude))
     if overrides:

@@ -27,7 +27,15 @@ _MASK_FROM = 1e9
 Drafts = Sequence[tuple[Plan, EmbeddingRecord]]
 
 
-def check_draft(plan: Plan, samples: Samples) -> None:
+class NothingToQuantize(ModelError):
+    """`reason` is a clause, for a report in which the model is one of several."""
+
+    def __init__(self, message: str, reason: str) -> None:
+        super().__init__(message)
+        self.reason = reason
+
+
+def check_draft(plan: Plan, samples: Samples, data: str = "--data") -> None:
     """Refuse what can be told of one graph before any statistics are collected."""
     if plan.quantizers and not samples.fitting:
         raise DataError(
@@ -36,7 +44,7 @@ def check_draft(plan: Plan, samples: Samples) -> None:
         )
     if samples.is_single and any(quantizer.is_static for quantizer in plan.quantizers):
         raise DataError(
-            "--data is a single sample, or near copies of one, and scales fitted to it would clip "
+            f"{data} is a single sample, or near copies of one, and scales fitted to it would clip "
             "others. Give about a hundred varied ones, or use --weight-only, which needs none."
         )
     for layer in (planned.layer for planned in plan.layers):
@@ -61,19 +69,18 @@ def check_not_empty(job: Job, drafts: Drafts) -> None:
     reasons = [x.reason for plan, _ in drafts for x in plan.left_in_float]
     reasons += [x.reason for _, tables in drafts for x in tables.skipped]
     if quantized:
-        raise ModelError(
+        raise NothingToQuantize(
             f"{path} is quantized already. Start from the float model, or look at this one with "
-            "`quantcli inspect` and `quantcli compare`."
+            "`quantcli inspect` and `quantcli compare`.",
+            "it is quantized already",
         )
-    raise ModelError(f"{path} has nothing to quantize. {_why(reasons)}")
-
-
-def _why(reasons: Iterable[str]) -> str:
     common = Counter(reasons).most_common(_REASONS_SHOWN)
-    if not common:
-        return "It has no Conv, Gemm, MatMul or table in float; check that it is the right file."
     listed = "; ".join(f"{reason} ({count})" for reason, count in common)
-    return f"Its layers would all stay in float: {listed}. Change the config or the export."
+    why, remedy = f"its layers would all stay in float: {listed}", "Change the config or the export"
+    if not common:
+        why = "it has no Conv, Gemm, MatMul or table in float"
+        remedy = "Check that it is the right file"
+    raise NothingToQuantize(f"{path} has nothing to quantize: {why}. {remedy}.", why)
 
 
 def check_settings(config: Config, drafts: Drafts) -> None:

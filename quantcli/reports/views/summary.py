@@ -19,7 +19,7 @@ KERNEL_NAMES = {
 def facts(report: Report) -> list[tuple[str, str | Cell]]:
     before, after = report.reference, report.candidate
     first, second = ("Reference", "Candidate") if report.command == "compare" else ("Model", "")
-    rows: list[tuple[str, str | Cell]] = [(first, before.path)]
+    rows: list[tuple[str, str | Cell]] = [("Models" if report.models else first, before.path)]
     if after and second:
         rows.append((second, after.path))
     sizes = size(before.bytes).text
@@ -33,7 +33,7 @@ def facts(report: Report) -> list[tuple[str, str | Cell]]:
         rows.append(("Ran", ", ".join(parts)))
     if after and after.opset and before.opset and after.opset > before.opset:
         rows.append(("Opset", f"raised from {before.opset} to {after.opset}"))
-    if report.latency:
+    if report.latency and not report.program:
         rows.append(("Latency", latency_cell(report.latency)))
     if report.untimed:
         rows.append(("Latency", f"not timed, since {report.untimed}"))
@@ -51,12 +51,16 @@ def facts(report: Report) -> list[tuple[str, str | Cell]]:
 
 
 def latency_cell(latency: LatencyRecord) -> Cell:
-    text = f"{latency.before_ms:.3g} ms -> {latency.after_ms:.3g} ms"
+    text = f"{_duration(latency.before_ms)} -> {_duration(latency.after_ms)}"
     text += f" ({latency.ratio:.2f} of the original's"
     if latency.spread:
         text += ", {:.2f} to {:.2f}".format(*latency.spread)
     text += f"; {latency.note})" if latency.note else ")"
     return Cell(text, tone="warn" if is_clearly_slower(latency) else "plain")
+
+
+def _duration(ms: float) -> str:
+    return f"{ms:.3g} ms" if ms < 999.5 else f"{ms / 1000:,.2f} s"
 
 
 def _is_about_kernels(report: Report, kernels: KernelRecord) -> bool:

@@ -19,7 +19,7 @@ def last_line(report: Report) -> Note:
     text += f" {judgement}" if judgement else ""
     if report.written and report.candidate:
         text += f" Wrote {report.candidate.path}" + (" (--keep-failed)." if failed else "")
-    elif report.candidate and report.command != "compare":
+    elif report.candidate and report.command not in ("compare", "replay"):
         text += " No model was written."
     return Note(text, tone)
 
@@ -45,6 +45,10 @@ def _fitness(report: Report) -> tuple[str, Tone]:
     latency = (report.generation and report.generation.decode) or report.latency
     if latency and is_clearly_slower(latency):
         reservations.append(f"It is slower than the original here, by {latency.ratio:.2f} times.")
+    if report.models and report.command == "calibrate":
+        reservations.append(
+            "Check the program's answers with `quantcli replay` before you ship it."
+        )
     if target := _target_not_run(report):
         if not reservations:
             return (
