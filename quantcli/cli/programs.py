@@ -31,7 +31,7 @@ _COMMAND = click.argument("command", nargs=-1, type=click.UNPROCESSED, metavar="
 @click.option(
     "--max-calls",
     type=click.IntRange(2),
-    default=512,
+    default=256,
     show_default=True,
     metavar="N",
     help="The most calls to keep of each model.",

@@ -122,22 +122,25 @@ def _store(model: Loaded, kept: Path, staged: Path, place: PurePosixPath, limits
         source.chmod(0o600)
         files.link_or_copy(source, staged / each)
 
-    made, calls = _calls_in(kept)
+    spools = sorted(kept.glob("*.calls"))
+    made, every = _calls_in(spools)
+    calls = choose(every, limits)
     with sources[name].open("rb") as graph:
         if graph.read(8)[4:] == _ORT_FORMAT:
             problems, calls = ["it is in onnxruntime's own format, and not ONNX"], []
-    calls = choose(calls, limits)
     size = sum(source.stat().st_size for source in sources.values())
     entry = Entry(name, model.digest, size, tuple(sources)[1:], made, len(calls), tuple(problems))
     write_calls(str(staged / entry.calls_file), made, calls)
     return entry
 
 
-def _calls_in(folder: Path) -> tuple[int, list[Stored]]:
+def _calls_in(spools: Sequence[Path]) -> tuple[int, list[Stored]]:
     """Of all processes, which are numbered in the order of their first calls."""
     total, found = 0, list[Stored]()
-    for process, path in enumerate(sorted(folder.glob("*.calls"))):
+    for process, path in enumerate(spools):
         made, stored = read_calls(str(path))
         total += made
-        found += [each._replace(call=each.call._replace(process=process)) for each in stored]
+        if process:
+            stored = [each._replace(call=each.call._replace(process=process)) for each in stored]
+        found += stored
     return total, found

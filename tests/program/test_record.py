@@ -211,7 +211,7 @@ def test_the_limits_hold_for_all_processes_together():
         session = load("m.onnx")
         for first in (0, 30, 60):
             if os.fork() == 0:
-                for seed in range(first, first + 30):
+                for seed in 3 * [*range(first, first + 30)]:
                     session.run(None, {"x": row(seed)})
                 os._exit(0)
             os.wait()
@@ -219,3 +219,4 @@ def test_the_limits_hold_for_all_processes_together():
     assert record(app(body), "--max-megabytes", 20 * 256e-6).returncode == 0
     seeds = seeds_in("m.onnx")
     assert len(seeds) == 20 and set(np.array(seeds) // 30) == {0, 1, 2}
+    assert entries()["m.onnx"].calls == 270

@@ -20,9 +20,10 @@ def sampled(folder, outputs, limits=LIMITS):
     (folder / "model").mkdir(parents=True)
     for output in outputs:
         recorder.add_call("model", {"x": rng.standard_normal((1, 16))}, [np.array([output])])
+    recorder.flush()
     (file,) = folder.glob("model/*.calls")
     made, stored = read_calls(str(file))
-    assert made == len(outputs) and len(stored) <= 2 * limits.calls
+    assert made == len(outputs) and len(stored) <= 8 * limits.calls
     return [each.call.number for each in choose(stored, limits)], file
 
 
@@ -33,6 +34,11 @@ def test_the_sample_is_from_the_whole_run_and_keeps_rare_scores(tmp_path):
     assert len(numbers) == 256 and set(rare) <= set(numbers)
     assert np.bincount(np.array(numbers) // 1500).min() > 32
     assert sampled(tmp_path / "second", scores)[0] == numbers
+
+
+def test_a_long_run_keeps_its_file_small(tmp_path):
+    numbers, file = sampled(tmp_path, np.zeros((3000, 1)), Limits(256, 20 * 128))
+    assert len(numbers) == 20 and max(numbers) > 2000 and file.stat().st_size < 3 * 20 * 128
 
 
 def test_a_rare_class_is_kept(tmp_path):

@@ -27,6 +27,7 @@ class _Unreadable(Exception):
 
 
 def record_sessions(module: ModuleType, recorder: Recorder) -> None:
+    recorder.flush_at_exit()
     patches = _Patches(recorder)
     for owner, name, patch in (
         (module.InferenceSession, "__init__", patches.load),
@@ -153,9 +154,11 @@ def _as_array(session: Any, name: str, value: Any) -> Any:
 
 
 def _on_cpu(output: Any) -> Any:
-    """An OrtValue as an array, where that takes no copy from a device."""
-    if isinstance(output, np.ndarray) or not hasattr(output, "device_name"):
+    """As an array, or None if it is no tensor or would have to be copied from a device."""
+    if isinstance(output, np.ndarray):
         return output
+    if not hasattr(output, "device_name"):
+        return None
     try:
         is_near = output.has_value() and output.is_tensor() and output.device_name() == "cpu"
         return output.numpy() if is_near else None

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 
 from . import FAULT, NO_FAULT
 
@@ -21,14 +20,19 @@ class SharedFolder:
         with open(self.place(*names), "a"):
             pass
 
-    @contextmanager
-    def guarded(self) -> Iterator[None]:
-        """A fault in the block is for quantcli to tell. The program goes on."""
-        try:
-            yield
-        except Exception as error:
-            self.has_fault = True
-            cause = getattr(error, "strerror", None) or f"{type(error).__name__} {error}"
-            name = FAULT + re.sub(r"[^A-Za-z0-9_ ']", " ", cause)[:150].strip()
-            with suppress(OSError):  # another process was first
-                os.rename(self.place(NO_FAULT), self.place(name))
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
+        if not isinstance(error, Exception):
+            return False
+        self.has_fault = True
+        cause = getattr(error, "strerror", None) or f"{type(error).__name__} {error}"
+        name = FAULT + re.sub(r"[^A-Za-z0-9_ ']", " ", cause)[:150].strip()
+        with suppress(OSError):  # another process was first
+            os.rename(self.place(NO_FAULT), self.place(name))
+        return True
+
+    def guarded(self) -> SharedFolder:
+        """For a `with` block whose faults are for quantcli to tell. The program goes on."""
+        return self

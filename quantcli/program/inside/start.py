@@ -21,8 +21,13 @@ def start() -> None:
     settings = json.loads(os.environ[SETTINGS])
     watcher = _Watcher(settings)
     watcher.shared.mark(PYTHON_STARTED)
+
+    def audit(event: str, arguments: tuple[Any, ...]) -> None:
+        if event == "open" and not isinstance(arguments[0], int):
+            watcher.note_opened(arguments[0])
+
     if "limits" in settings:
-        sys.addaudithook(watcher.note_opened)
+        sys.addaudithook(audit)  # a bound method would cost three times as much for each event
     if _SESSIONS in sys.modules:  # by a .pth file
         watcher.patch(sys.modules[_SESSIONS])
     else:
@@ -36,12 +41,11 @@ class _Watcher:
         self._opened: dict[str, None] = {}
         self._is_finding = False
 
-    def note_opened(self, event: str, arguments: tuple[Any, ...]) -> None:
-        if event == "open" and not isinstance(arguments[0], int):
-            with self.shared.guarded():
-                path = os.fsdecode(arguments[0])
-                if path.lower().endswith(".onnx") and not path.startswith(self.shared.path):
-                    self._opened[os.path.abspath(path)] = None
+    def note_opened(self, file: Any) -> None:
+        with self.shared.guarded():
+            path = os.fsdecode(file)
+            if path.lower().endswith(".onnx") and not path.startswith(self.shared.path):
+                self._opened[os.path.abspath(path)] = None
 
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None

@@ -10,40 +10,36 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
 # Further inputs and outputs are mostly caches.
-_MOST_TENSORS = 4
+MOST_TENSORS = 4
+_INPUT_PEAKS, _OUTPUT_PEAKS, _OUTPUT_CLASSES = (
+    [f"{kind}{index}" for index in range(MOST_TENSORS)] for kind in ("in", "out", "class")
+)
 # Of a larger tensor, only so many values are looked at.
-_INPUT_VALUES, _OUTPUT_VALUES = 1 << 12, 1 << 20
+_INPUT_VALUES, _OUTPUT_VALUES = 1 << 12, 1 << 22
 # Scores under about a thousandth are all alike.
 _LEAST_OCTAVE = -10
 _MOST_ROWS, _MOST_CLASSES = 64, 4096
 
 
 def traits_of(inputs: Sequence[Any], outputs: Sequence[Any]) -> list[tuple[str, int]]:
-    traits = [("size", sum(x.size for x in inputs).bit_length())]
-    for index, x in enumerate(inputs[:_MOST_TENSORS]):
-        if _has_numbers(x):
-            traits.append((f"in{index}", _octave(_peak(x, _INPUT_VALUES))))
-    for index, x in enumerate(outputs[:_MOST_TENSORS]):
-        if _has_numbers(x):
+    traits = [("size", sum([x.size for x in inputs]).bit_length())]
+    for feature, x in zip(_INPUT_PEAKS, inputs):
+        if x.size and x.dtype.kind in "biuf":
+            traits.append((feature, _octave(_peak(x, _INPUT_VALUES))))
+    for feature, classes, x in zip(_OUTPUT_PEAKS, _OUTPUT_CLASSES, outputs):
+        if x is not None and x.size and x.dtype.kind in "biuf":
             peak = _peak(x, _OUTPUT_VALUES)
-            traits.append((f"out{index}", _octave(peak)))
-            traits += [(f"class{index}", found) for found in _classes(x, peak)]
+            traits.append((feature, _octave(peak)))
+            for found in _classes(x, peak):
+                traits.append((classes, found))
     return traits
 
 
-def _has_numbers(x: Any) -> bool:
-    return isinstance(x, np.ndarray) and x.size > 0 and x.dtype.kind in "biuf"
-
-
 def _peak(x: Any, most: int) -> float:
-    if x.size == 1:
-        return float(x.item())
     if x.size > most:
-        x = x.flat[:: x.size // most | 1]  # an odd step visits every column
-    return float(x.max())
+        x = x.ravel()[:: x.size // most | 1]  # an odd step visits every column
+    return float(x.item(x.argmax()))  # which starts sooner than `max`
 
 
 def _octave(value: float) -> int:

@@ -17,8 +17,8 @@ def wrap(owner: type, name: str, patch: Callable[[Any, list[Any]], Any]) -> None
     @functools.wraps(method)
     def patched(*arguments: Any, **keywords: Any) -> Any:
         given = list(arguments)
-        while len(given) < len(names) and names[len(given)] in keywords:
+        while keywords and len(given) < len(names) and names[len(given)] in keywords:
             given.append(keywords.pop(names[len(given)]))
-        return patch(functools.partial(method, **keywords), given)
+        return patch(functools.partial(method, **keywords) if keywords else method, given)
 
     setattr(owner, name, patched)
