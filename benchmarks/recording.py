@@ -25,10 +25,12 @@ def main() -> None:
     parser.add_argument("command", nargs="+")
     options = parser.parse_args()
     pairs = []
-    for _ in range(options.pairs):
+    for index in range(options.pairs):
         with tempfile.TemporaryDirectory() as scratch:
             recorded = (QUANTCLI, "record", "-o", Path(scratch, "recording"), "--")
-            pairs.append((seconds(*options.command), seconds(*recorded, *options.command)))
+            order = 1 if index % 2 else -1  # neither always runs first
+            times = [seconds(*words, *options.command) for words in [(), recorded][::order]]
+            pairs.append(times[::order])
     low, ratio, high = statistics.quantiles([after / before for before, after in pairs], n=4)
     alone = statistics.median(before for before, _ in pairs)
     row = [f"{alone:.1f}", f"{ratio:.2f}", f"{low:.2f} to {high:.2f}"]

@@ -141,6 +141,6 @@ def _calls_in(spools: Sequence[Path]) -> tuple[int, list[Stored]]:
         made, stored = read_calls(str(path))
         total += made
         if process:
-            stored = [each._replace(call=each.call._replace(process=process)) for each in stored]
+            stored = [x._replace(call=x.call._replace(process=process), start=None) for x in stored]
         found += stored
     return total, found

@@ -50,7 +50,7 @@ def test_a_rare_class_is_kept(tmp_path):
 def test_a_call_that_a_kill_has_cut_short_is_left_out(tmp_path):
     _, file = sampled(tmp_path, np.zeros((3, 1)))
     content = file.read_bytes()
-    for missing in range(1, 200, 7):
+    for missing in range(1, 170, 7):
         file.write_bytes(content[:-missing])
         assert [each.call.number for each in read_calls(str(file))[1]] == [0, 1]
 

@@ -19,7 +19,7 @@ import shutil
 import tempfile
 import threading
 import time
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection
 from contextlib import suppress
 from typing import Any, NoReturn
 
@@ -96,9 +96,11 @@ class Recorder:
                 file.write(content)
             os.replace(partial, path + suffix)
 
-    def add_call(self, digest: str, inputs: Mapping[str, Any], outputs: Sequence[Any]) -> None:
+    def add_call(self, digest: str, inputs: dict[str, Any], outputs: list[Any]) -> None:
         """`inputs` are arrays, and so is each of the `outputs` that is not None."""
-        size = sum([x.nbytes for x in inputs.values()])
+        size = 0
+        for x in inputs.values():
+            size += x.nbytes
         if size > self.limits.size:
             self.add_problem(digest, "the inputs of a single call are over --max-megabytes")
             return

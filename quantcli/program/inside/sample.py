@@ -22,7 +22,7 @@ from .spool import (
     read_calls,
     write_calls,
 )
-from .traits import MOST_TENSORS, traits_of
+from .traits import traits_of
 
 # So many calls in a row share their lot. Neighbours show whether the calls are a stream, and let a
 # state be fed back. Where few calls fit, the sample is spread over at least so many places.
@@ -52,20 +52,24 @@ class Sample:
         self._waiting: list[tuple[Mapping[str, Any], int, Sequence[Any]]] = []
         self._flushed = 0.0
         # For each trait, the lowest lot of a call that has been dropped. No higher one can stay.
-        self._cutoffs: dict[tuple[str, int], float] = {}
+        self._cutoffs: dict[int, float] = {}
         write_calls(path, 0, ())
 
-    def add(self, inputs: Mapping[str, Any], size: int, outputs: Sequence[Any]) -> None:
-        outputs = outputs[:MOST_TENSORS]
+    def add(self, inputs: dict[str, Any], size: int, outputs: list[Any]) -> None:
+        """It may keep `inputs` and `outputs`, but none of the arrays in them."""
+        self._waiting.append((inputs, size, outputs))
+        for x in outputs:
+            size += 0 if x is None else x.nbytes
         if (
             self._made >= _MOST_WAITING > len(self._waiting)
-            and size + sum([x.nbytes for x in outputs if x is not None]) <= _SMALL_BYTES
+            and size <= _SMALL_BYTES
             and time.monotonic() - self._flushed < _MOST_WAITING_SECONDS
         ):
-            copies = [None if x is None else x.copy() for x in outputs]
-            self._waiting.append(({name: x.copy() for name, x in inputs.items()}, size, copies))
+            for name, x in inputs.items():
+                inputs[name] = x.copy()
+            for index, x in enumerate(outputs):
+                outputs[index] = None if x is None else x.copy()
         else:
-            self._waiting.append((inputs, size, outputs))
             self.flush()
 
     def flush(self) -> None:
@@ -78,8 +82,8 @@ class Sample:
             for inputs, size, outputs in waiting:
                 if call := self._drawn(inputs, size, outputs):
                     contents = [header_of(call), *(x.tobytes() for x in inputs.values())]
-                    end += file.write(b"".join(contents))
-                    self._keep(Stored(call, self.path, end - size))
+                    start, end = end, end + file.write(b"".join(contents))
+                    self._keep(Stored(call, self.path, end - size, start))
         limits = self._limits
         if end > _MOST_FILE_SIZE * limits.size or self._in_file > _MOST_IN_FILE * limits.calls:
             self._thin()
@@ -90,11 +94,12 @@ class Sample:
         number, self._made = self._made, self._made + 1
         if number % self._burst == 0:
             self._lot = self._random.getrandbits(_LOT_BITS)
-        traits = traits_of(list(inputs.values()), outputs)
-        if self._lot >= max([self._cutoffs.get(trait, math.inf) for trait in traits]):
-            return None
-        described = [(name, x.dtype.str, x.shape) for name, x in inputs.items()]
-        return Call(0, number, self._lot, traits, described, size)
+        traits = traits_of(inputs.values(), size, outputs)
+        for trait in traits:
+            if self._lot < self._cutoffs.get(trait, math.inf):
+                described = tuple([(name, x.dtype.str, x.shape) for name, x in inputs.items()])
+                return Call(0, number, self._lot, traits, size, described)
+        return None
 
     def _keep(self, stored: Stored) -> None:
         self._kept.append(stored)
@@ -107,8 +112,7 @@ class Sample:
         chosen = choose(self._kept, self._limits)
         numbers = {each.call.number for each in chosen}
         for call in (each.call for each in self._kept if each.call.number not in numbers):
-            for feature, value in call.traits:
-                trait = feature, value
+            for trait in call.traits:
                 self._cutoffs[trait] = min(call.lot, self._cutoffs.get(trait, math.inf))
         self._kept, self._kept_size = chosen, sum(each.call.size for each in chosen)
 

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from .recorder import Recorder
+from .traits import MOST_TENSORS
 from .wrapping import wrap
 
 # The attributes that hold a session's model, and what has been bound to a binding's inputs.
@@ -111,15 +112,21 @@ class _Patches:
         digest = getattr(session, _DIGEST, None)
         if digest is None or self._recorder.shared.has_fault:
             return None
+        arrays = {}
         try:
-            return {k: _as_array(session, k, x) for k, x in feeds.items() if x is not None}
+            for name, x in feeds.items():
+                if type(x) is np.ndarray and x.dtype.kind not in "OV":  # nearly all are
+                    arrays[name] = x
+                elif x is not None:
+                    arrays[name] = _as_array(session, name, x)
+            return arrays
         except _Unreadable as error:
             self._recorder.add_problem(digest, str(error))
             return None
 
     def _add(self, session: Any, inputs: dict[str, Any] | None, outputs: Sequence[Any]) -> None:
         if inputs is not None:
-            results = [_on_cpu(output) for output in outputs]
+            results = [x if type(x) is np.ndarray else _on_cpu(x) for x in outputs[:MOST_TENSORS]]
             self._recorder.add_call(getattr(session, _DIGEST), inputs, results)
 
 
@@ -154,9 +161,7 @@ def _as_array(session: Any, name: str, value: Any) -> Any:
 
 
 def _on_cpu(output: Any) -> Any:
-    """As an array, or None if it is no tensor or would have to be copied from a device."""
-    if isinstance(output, np.ndarray):
-        return output
+    """An OrtValue as an array. None if it is no tensor or would have to be copied from a device."""
     if not hasattr(output, "device_name"):
         return None
     try:

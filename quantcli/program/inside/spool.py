@@ -15,6 +15,7 @@ from collections.abc import Iterable, Sequence
 from itertools import groupby
 from typing import NamedTuple
 
+FEATURES = 16
 BUFFER_BYTES = 1 << 18
 _WIDTH = 8
 _ENCODER = json.JSONEncoder(separators=(",", ":"), check_circular=False)
@@ -34,18 +35,19 @@ class Call(NamedTuple):
     number: int
     # A random number. Of calls that are alike, those with the lowest are kept.
     lot: int
-    # What sets it apart, as a value for each of several features.
-    traits: list[tuple[str, int]]
-    # The name, numpy type and shape of each input, and the bytes that they take together.
-    inputs: list[tuple[str, str, Sequence[int]]]
+    # What sets it apart. A trait is a value times `FEATURES`, plus the number of its feature.
+    traits: list[int]
+    # The bytes that its inputs take together, and the name, numpy type and shape of each.
     size: int
+    inputs: Sequence[tuple[str, str, Sequence[int]]]
 
 
 class Stored(NamedTuple):
     call: Call
     path: str
-    # Where its inputs start.
+    # Where its inputs start, and where all of it starts if the file has this very `call`.
     offset: int
+    start: int | None
 
 
 def as_number(count: int) -> bytes:
@@ -67,7 +69,7 @@ def read_calls(path: str) -> tuple[int, list[Stored]]:
             start = offset + _WIDTH + length
             if not 0 <= call.size <= end - start:
                 break
-            found.append(Stored(call, path, start))
+            found.append(Stored(call, path, start, offset))
             offset = file.seek(start + call.size)
     return made, found
 
@@ -76,11 +78,13 @@ def write_calls(path: str, made: int, calls: Iterable[Stored]) -> None:
     with open(path, "wb", BUFFER_BYTES) as file:
         file.write(as_number(made))
         for source, own in groupby(calls, lambda stored: stored.path):
-            with open(source, "rb") as content:
-                for call, _, offset in own:
-                    content.seek(offset)
-                    file.write(header_of(call))
-                    file.write(content.read(call.size))
+            with open(source, "rb", buffering=0) as content:
+                for call, _, offset, start in own:
+                    if start is None:
+                        file.write(header_of(call))
+                        start = offset
+                    content.seek(start)
+                    file.write(content.read(offset + call.size - start))
 
 
 def choose(stored: Sequence[Stored], limits: Limits) -> list[Stored]:
@@ -96,14 +100,18 @@ def choose(stored: Sequence[Stored], limits: Limits) -> list[Stored]:
     by_lot = sorted(range(len(calls)), key=lambda index: calls[index].lot)
     having = defaultdict(list)
     for index in by_lot:
-        for feature, value in calls[index].traits:
-            having[feature, value].append(index)
-    values = Counter(feature for feature, _ in having)
+        for trait in calls[index].traits:
+            having[trait].append(index)
+    values = Counter(trait % FEATURES for trait in having)
+    # A call's turn is its best rank among the calls with one of its traits, times the number of
+    # values that the trait's feature has.
     turn = [math.inf] * len(calls)
-    for (feature, _), indices in having.items():
-        for rank, index in enumerate(indices[: limits.calls], start=1):
-            if rank * values[feature] < turn[index]:
-                turn[index] = rank * values[feature]
+    for trait, indices in having.items():
+        step = place = values[trait % FEATURES]
+        for index in indices:
+            if place < turn[index]:
+                turn[index] = place
+            place += step
 
     taken: set[int] = set()
     size = 0

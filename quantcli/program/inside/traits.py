@@ -7,14 +7,15 @@ which a detector fires. They are worked out for every call, so they have to be q
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
+
+from .spool import FEATURES
 
 # Further inputs and outputs are mostly caches.
 MOST_TENSORS = 4
-_INPUT_PEAKS, _OUTPUT_PEAKS, _OUTPUT_CLASSES = (
-    [f"{kind}{index}" for index in range(MOST_TENSORS)] for kind in ("in", "out", "class")
-)
+# The features: the inputs' size, and for each tensor its peak or its classes.
+_SIZE, _INPUT_PEAKS, _OUTPUT_PEAKS, _OUTPUT_CLASSES = (n * MOST_TENSORS for n in range(4))
 # Of a larger tensor, only so many values are looked at.
 _INPUT_VALUES, _OUTPUT_VALUES = 1 << 12, 1 << 22
 # Scores under about a thousandth are all alike.
@@ -22,17 +23,18 @@ _LEAST_OCTAVE = -10
 _MOST_ROWS, _MOST_CLASSES = 64, 4096
 
 
-def traits_of(inputs: Sequence[Any], outputs: Sequence[Any]) -> list[tuple[str, int]]:
-    traits = [("size", sum([x.size for x in inputs]).bit_length())]
-    for feature, x in zip(_INPUT_PEAKS, inputs):
+def traits_of(inputs: Iterable[Any], size: int, outputs: Sequence[Any]) -> list[int]:
+    """Each is its value times `FEATURES`, plus its feature."""
+    traits = [size.bit_length() * FEATURES + _SIZE]
+    for index, x in zip(range(MOST_TENSORS), inputs):
         if x.size and x.dtype.kind in "biuf":
-            traits.append((feature, _octave(_peak(x, _INPUT_VALUES))))
-    for feature, classes, x in zip(_OUTPUT_PEAKS, _OUTPUT_CLASSES, outputs):
+            traits.append(_octave(_peak(x, _INPUT_VALUES)) * FEATURES + _INPUT_PEAKS + index)
+    for index, x in zip(range(MOST_TENSORS), outputs):
         if x is not None and x.size and x.dtype.kind in "biuf":
             peak = _peak(x, _OUTPUT_VALUES)
-            traits.append((feature, _octave(peak)))
+            traits.append(_octave(peak) * FEATURES + _OUTPUT_PEAKS + index)
             for found in _classes(x, peak):
-                traits.append((classes, found))
+                traits.append(found * FEATURES + _OUTPUT_CLASSES + index)
     return traits
 
 
