@@ -10,6 +10,7 @@ TARGETS = {
     "ort-cpu": "targets.onnxruntime:ANY_CPU",
     "ort-vnni": "targets.onnxruntime:VNNI",
     "symmetric": "targets.symmetric:SYMMETRIC",
+    "web": "targets.web:WEB",
     "qnn": "targets.qnn:QNN",
     "tensorrt": "targets.tensorrt:TENSORRT",
 }

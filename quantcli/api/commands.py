@@ -12,6 +12,7 @@ from quantcli.api.inputs import check_not_input
 from quantcli.api.members import model_records
 from quantcli.api.opening import PathLike, open_job
 from quantcli.api.report import Result
+from quantcli.api.sources import Sources
 from quantcli.api.tuned import tuned_config_of
 from quantcli.config.resolve import ConfigSource, resolve
 from quantcli.config.schema import Config
@@ -68,10 +69,11 @@ def calibrate(
     has_calls = is_recording(Path(model))
     _check_request(resolved, data, eval_data, has_calls)
     has_data = data is not None or eval_data is not None or has_calls
-    layout = layout_of(Path(model), resolved.graphs)
+    sources = Sources(resolved)
+    layout = sources.layout(path := sources.local(model))
 
     def write(outputs: Outputs) -> Result:
-        with open_job("calibrate", model, layout, outputs, resolved, has_data, inputs) as job:
+        with open_job("calibrate", path, layout, outputs, resolved, has_data, inputs) as job:
             if resolved.tune.enabled:
                 tuned = tuned_config_of(outputs[job.model.driver.main].path)
                 check_not_input(tuned, inputs, resolved)
@@ -85,7 +87,7 @@ def calibrate(
             job = samples.noted_in(job)
             return deliver(job, quantize(job, samples), keep_failed=keep_failed)
 
-    return into_folder(Path(model), layout, Path(output), inputs, resolved, write)
+    return sources.named(into_folder(path, layout, Path(output), inputs, resolved, write))
 
 
 def _check_request(
@@ -130,10 +132,11 @@ def quant_embedding(
     resolved = resolve(config, "quant-embedding", **settings)
     check_data_keys(resolved, data)
     has_data, inputs = data is not None, (data, config)
-    layout = {WHOLE: graph_in(Path(model), resolved.graphs)}
+    sources = Sources(resolved)
+    layout = {WHOLE: graph_in(path := sources.local(model), resolved.graphs)}
 
     def write(outputs: Outputs) -> Result:
-        with open_job("quant-embedding", model, layout, outputs, resolved, has_data, inputs) as job:
+        with open_job("quant-embedding", path, layout, outputs, resolved, has_data, inputs) as job:
             batches = () if data is None else open_for(job.source, data, resolved)
             check_labels(job, batches, "--data")
             draft = compress(job, batches)
@@ -142,7 +145,7 @@ def quant_embedding(
                 draft = replace(draft, batches=made_up_inputs(job))
             return deliver(job, draft, keep_failed=keep_failed)
 
-    return into_folder(Path(model), layout, Path(output), inputs, resolved, write)
+    return sources.named(into_folder(path, layout, Path(output), inputs, resolved, write))
 
 
 def fuse(
@@ -164,15 +167,16 @@ def fuse(
     if output is None and not dry_run:
         raise InputError("There is nowhere to write the model. Give -o FILE, or --dry-run.")
     check_data_keys(resolved, data)
-    layout = {WHOLE: graph_in(Path(model), resolved.graphs)}
+    sources = Sources(resolved)
+    layout = {WHOLE: graph_in(path := sources.local(model), resolved.graphs)}
 
     def write(outputs: Outputs) -> Result:
-        with open_job("fuse", model, layout, outputs, resolved, data is not None, inputs) as job:
+        with open_job("fuse", path, layout, outputs, resolved, data is not None, inputs) as job:
             return deliver(job, fuse_and_check(job, data), keep_failed=keep_failed, dry_run=dry_run)
 
     if output is None:
-        return write({})
-    return into_folder(Path(model), layout, Path(output), inputs, resolved, write)
+        return sources.named(write({}))
+    return sources.named(into_folder(path, layout, Path(output), inputs, resolved, write))
 
 
 def compare(
@@ -189,12 +193,14 @@ def compare(
     """
     resolved = resolve(config, "compare", **settings)
     check_data_keys(resolved, data)
-    layout, theirs = _layouts(Path(reference), Path(candidate), resolved.graphs)
+    places = Sources(resolved)
+    reference, candidate = places.local(reference), places.local(candidate)
+    layout, theirs = _layouts(reference, candidate, resolved.graphs)
     with open_job("compare", reference, layout, {}, resolved) as job:
         sources = {part: load(path) for part, path in theirs.items()}
         for part, source in sources.items():
             _check_interfaces(job.model.graphs[part], source)
-        other = Model.of(Path(candidate), sources, resolved.data)
+        other = Model.of(candidate, sources, resolved.data)
         batches = open_for(job.model.entry, data, resolved, job.model.driver.sample_inputs)
         check_labels(job, batches, "--data")
         graphs = {part: source.model for part, source in sources.items()}
@@ -212,7 +218,7 @@ def compare(
             preprocessing=batches.remarks,
             inspection=inspection,
         )
-        return Result(report)
+        return places.named(Result(report))
 
 
 def _layouts(reference: Path, candidate: Path, wanted: Sequence[str]) -> tuple[Layout, Layout]:
@@ -274,7 +280,9 @@ def _look_inside(
 def inspect(model: PathLike, **settings: Any) -> Result:
     """Describe `model`, even one that this onnxruntime cannot load."""
     resolved = resolve(None, "inspect", **settings)
-    with open_job("inspect", model, layout_of(Path(model), resolved.graphs), {}, resolved) as job:
+    sources = Sources(resolved)
+    path = sources.local(model)
+    with open_job("inspect", path, sources.layout(path), {}, resolved) as job:
         measured, warnings = look_at(job)
         if isinstance(driver := job.model.driver, Recorded):
             measured = measured.model_copy(update={"models": model_records(driver, {}, {})})
@@ -285,4 +293,5 @@ def inspect(model: PathLike, **settings: Any) -> Result:
             )
         records = {part: describe(source.model) for part, source in job.model.graphs.items()}
         inspection = joined(job.model, records)
-        return Result(conclude(job, None, measured, warnings=warnings, inspection=inspection))
+        report = conclude(job, None, measured, warnings=warnings, inspection=inspection)
+        return sources.named(Result(report))

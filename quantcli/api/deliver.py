@@ -5,9 +5,10 @@ from contextlib import ExitStack
 
 from quantcli.api.conclude import conclude
 from quantcli.api.members import joined_report
-from quantcli.api.report import Report, Result
+from quantcli.api.report import ClientRecord, Report, Result
 from quantcli.api.tuned import tuned_config_of, write_tuned_config
 from quantcli.config.schema import Config
+from quantcli.config.target import target_of
 from quantcli.data.open import notes_of, remarks_of
 from quantcli.evaluate.floor import size_verdict
 from quantcli.evaluate.job import Draft, Job, Output
@@ -70,18 +71,17 @@ def _judge(job: Job, draft: Draft, written: Mapping[str, Staged]) -> Report:
         verdicts,
         [*warnings, *notes],
         preprocessing=tuple(dict.fromkeys([*draft.remarks, *remarks_of(batches)])),
+        client=ClientRecord.of(client) if (client := target_of(job.config).client) else None,
         **draft.sections,
     )
 
 
 def _final_path(job: Job) -> str:
-    """The result's file, or its folder if the original's path is one."""
+    """The result's file, or its folder if it has several."""
     if not job.outputs:
         return ""
-    path = job.outputs[job.model.driver.main].final
-    for _ in job.source.path.relative_to(job.model.path).parts:
-        path = path.parent
-    return str(path)
+    output = job.outputs[job.model.driver.main]
+    return str(output.folder if job.model.has_parts else output.final)
 
 
 def _measured(job: Job, draft: Draft, files: Files) -> tuple[Measurements, list[str]]:

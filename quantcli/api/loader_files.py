@@ -3,9 +3,10 @@
 A folder may also hold data, credentials and notes, so a file is known by name or is left out.
 """
 
+import copy
 import json
 import re
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -37,15 +38,19 @@ _MODULE_WEIGHTS = ("model.safetensors", "pytorch_model.bin")
 _JS_CONFIG, _EXTERNAL = "transformers.js_config", "use_external_data_format"
 
 
-def loader_files(folder: Path, graphs: Collection[Path]) -> list[Path]:
-    """Those that `folder` has."""
+def loader_files(
+    folder: Path, graphs: Collection[Path], offered: Collection[Path] | None = None
+) -> list[Path]:
+    """Those that `folder` has, or those of the `offered` that it should have."""
     places = dict.fromkeys((folder, *(graph.parent for graph in graphs)))
     wanted = [graph.with_name(f"{graph.name}.json") for graph in graphs]  # as Piper's voices have
     for place in places:
+        templates = place / "additional_chat_templates"
         wanted += [place / name for name in NAMES]
-        wanted += place.glob("additional_chat_templates/*.jinja")
+        beside = (x for x in offered or templates.glob("*") if x.parent == templates)
+        wanted += [x for x in beside if x.suffix == ".jinja"]
         wanted += [*_modules(place), *_genai_files(place), *_code(place)]
-    return sorted({path for path in wanted if path.is_file()})
+    return sorted({x for x in wanted if (x.is_file() if offered is None else x in offered)})
 
 
 def _inside(folder: Path, name: Any, stated_in: str) -> Path:
@@ -89,9 +94,9 @@ def _code(folder: Path) -> set[Path]:
     pending, found = re.findall(r'"(\w+)\.\w+"', classes), set[Path]()
     while pending:
         path = folder / f"{pending.pop()}.py"
-        if path.is_file() and path not in found:
+        if path not in found:
             found.add(path)
-            source = read_text(path, MAX_BYTES, ModelError)
+            source = read_text(path, MAX_BYTES, ModelError) if path.is_file() else ""
             pending += re.findall(r"^\s*from \.(\w+) import", source, re.MULTILINE)
     return found
 
@@ -108,20 +113,25 @@ def data_name(folder: Path, graph: Path) -> str:
     return f"{graph.name}_data"
 
 
-def declare_external_data(config: Path, has_data: Mapping[str, bool]) -> None:
-    """Make a config.json tell transformers.js which graphs, by name, have external data."""
-    if not isinstance(_settings(config).get(_JS_CONFIG), dict):
+def declare_external_data(
+    config: Path, has_data: Collection[str], is_for_web: bool = False
+) -> None:
+    """Make a config.json tell transformers.js which graphs, by name, have external data.
+
+    It must not ask for caches in float16 either, since a result keeps the original's inputs.
+    """
+    has_section = isinstance(_settings(config).get(_JS_CONFIG), dict)
+    if not (has_section or (is_for_web and has_data and config.is_file())):
         return
     content = read_json(config)
-    before = json.dumps(content)
-    own = content[_JS_CONFIG]
+    before = copy.deepcopy(content)
+    own = content[_JS_CONFIG] = content[_JS_CONFIG] if has_section else {}
+    stale = (_EXTERNAL, "kv_cache_dtype") if is_for_web else (_EXTERNAL,)
     by_device = own.get("device_config")
-    for device in by_device.values() if isinstance(by_device, dict) else ():
-        if isinstance(device, dict):
-            device.pop(_EXTERNAL, None)
-    if chunks := {name: 1 for name, has in has_data.items() if has}:
-        own[_EXTERNAL] = chunks
-    else:
-        own.pop(_EXTERNAL, None)
-    if json.dumps(content) != before:
+    for section in (own, *(by_device.values() if isinstance(by_device, dict) else ())):
+        for key in stale if isinstance(section, dict) else ():
+            section.pop(key, None)
+    if has_data:
+        own[_EXTERNAL] = dict.fromkeys(has_data, 1)
+    if content != before:
         write_atomic(config, json.dumps(content, indent=2, ensure_ascii=False) + "\n")

@@ -35,6 +35,7 @@ def joined_report(
         key: joined(model, {part: getattr(x, key) for part, x in reports.items()})
         for key in _SECTIONS
     }
+    sections["client"] = next(iter(reports.values())).client
     now = as_baseline(job, described(model, hashed=True), measured, sections["embedding"])
 
     gates = [_named(x, model.prefix(part)) for part, own in reports.items() for x in own.gates]

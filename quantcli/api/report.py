@@ -1,6 +1,6 @@
 """The report that every format is rendered from, and the result that carries it."""
 
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, Self
 
@@ -21,6 +21,7 @@ from quantcli.fusion.record import FusionRecord
 from quantcli.quantize.embedding.record import EmbeddingRecord
 from quantcli.quantize.record import CalibrationRecord
 from quantcli.system.record import Record
+from quantcli.targets.target import Client
 
 
 class LeftOut(Record):
@@ -35,6 +36,22 @@ class FolderRecord(Record):
 
     copied: tuple[str, ...]
     left_out: tuple[LeftOut, ...]
+
+
+class ClientRecord(Record):
+    """The options with which transformers.js loads the result."""
+
+    dtype: str
+    device: str
+    model_file_name: str | None = None
+    """Only where the graph is not called `model`."""
+    suffix: str
+    """What the client adds to that name for this `dtype`."""
+    note: str = ""
+
+    @classmethod
+    def of(cls, client: Client, model_file_name: str | None = None) -> Self:
+        return cls(**asdict(client), model_file_name=model_file_name)
 
 
 class RunRecord(Record):
@@ -96,6 +113,7 @@ class Report(Record):
     fusion: FusionRecord | None = None
     inspection: InspectionRecord | None = None
     folder: FolderRecord | None = None
+    client: ClientRecord | None = None
     config: dict[str, Any]
     versions: dict[str, str]
     seal: str | None = None

@@ -16,6 +16,7 @@ from quantcli.config.schema import Config
 from quantcli.config.yaml_file import Document, Keys, Origin, read_yaml
 from quantcli.program.manifest import is_recording
 from quantcli.system.errors import ConfigError
+from quantcli.system.hub_names import hub_name
 
 S = TypeVar("S", bound=Section)
 
@@ -115,6 +116,8 @@ class _Reader:
         name = cell.entry.name or (
             model.absolute().parent.name if model.stem == "model" else model.stem
         )
+        if hub_name(model) and not cell.entry.name:
+            name = model.name.partition("@")[0]
         try:
             return checked_name(name if cell.variant is None else f"{name}-{cell.variant}")
         except ValueError as error:

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from quantcli.config.paths import with_paths
 from quantcli.config.schema import Config
+from quantcli.system.hub_names import hub_name
 
 MODEL, MODEL_FOLDER = "model.onnx", "model"
 REPORT = "report"
@@ -41,7 +42,7 @@ class Job:
         anchor = self.current_folder.joinpath
         return replace(
             self,
-            model=anchor(self.model),
+            model=self.model if hub_name(self.model) else anchor(self.model),
             data=self.data and anchor(self.data),
             eval_data=self.eval_data and anchor(self.eval_data),
             steps=tuple(replace(x, config=with_paths(x.config, anchor)) for x in self.steps),
@@ -55,7 +56,7 @@ class Job:
     @property
     def result(self) -> str:
         """The name of what it writes: a file for a file, and a folder for a folder."""
-        return MODEL_FOLDER if self.model.is_dir() else MODEL
+        return MODEL_FOLDER if self.model.is_dir() or hub_name(self.model) else MODEL
 
     def report_stems(self) -> list[str]:
         earlier = enumerate(self.steps[:-1], start=1)

@@ -6,6 +6,7 @@ from typing import Any
 
 import quantcli
 from quantcli.api.report import Report
+from quantcli.api.sources import Sources
 from quantcli.api.tuned import tuned_config_of, write_tuned_config
 from quantcli.batch.job import MODEL, REPORT_FORMATS, Job, Step
 from quantcli.batch.record import Outcome, Receipt, StepOutcome
@@ -18,7 +19,6 @@ from quantcli.data.listing import files_under
 from quantcli.data.open import DataSource
 from quantcli.evaluate.gates import limits_drift
 from quantcli.graph.save import data_files_of
-from quantcli.model.layout import layout_of
 from quantcli.model.opening import open_model
 from quantcli.quantize.samples import open_samples
 from quantcli.reports.formats import write_report
@@ -31,7 +31,7 @@ from quantcli.system.scratch import working_folder
 
 def run_steps(job: Job, folder: Path, staged: Path, threads: int) -> Receipt:
     """Run the steps until one fails; leave in `staged` the reports and the model for `folder`."""
-    external_data = _external_data(job.model)
+    external_data = _external_data(job.model) if job.result == MODEL else {}
     reports: list[Report] = []
     with working_folder(staged.parent) as work:
         current, shown_as = job.model, {}
@@ -45,7 +45,8 @@ def run_steps(job: Job, folder: Path, staged: Path, threads: int) -> Receipt:
                 report = report.with_tuned_config(folder / name)
             if report.written:
                 current = output
-                _copy_companions(job.model, output)
+                if job.result == MODEL:
+                    _copy_companions(job.model, output)
             reports.append(report)
             usable = report.written or step.command == "compare"
             written = usable and (report.passed or job.keep_failed)
@@ -75,11 +76,10 @@ def _move_tuned_config(source: Path, destination: Path, final_folder: Path) -> N
 
 def _copy_companions(model: Path, result: Path) -> None:
     """The next step prepares its data by the files that lie beside the job's model."""
-    if not model.is_dir():
-        for name in NAMES:
-            if path := beside(model, name):
-                (copy := result.parent / name).parent.mkdir(exist_ok=True)
-                shutil.copyfile(path, copy)
+    for name in NAMES:
+        if path := beside(model, name):
+            (copy := result.parent / name).parent.mkdir(exist_ok=True)
+            shutil.copyfile(path, copy)
 
 
 def _move_result(result: Path, staged: Path) -> None:
@@ -90,8 +90,7 @@ def _move_result(result: Path, staged: Path) -> None:
 
 
 def _external_data(model: Path) -> dict[str, str]:
-    if model.is_dir():  # all of which is hashed
-        return {}
+    """Of a file. All of a folder is hashed anyway."""
     return external_hashes(model, load(model).data_locations)
 
 
@@ -104,7 +103,8 @@ def _call(job: Job, step: Step, model: Path, output: Path, threads: int) -> Repo
     fits = [each for each in job.steps if each.command == "calibrate"]
     if fits and job.data and not job.eval_data and step.command != "calibrate":
         config = fits[0].config
-        opened = open_model(job.model, layout_of(job.model, config.graphs), config)
+        path = (sources := Sources(config)).local(job.model)
+        opened = open_model(path, sources.layout(path), config)
         measured_on = open_samples(opened, config, job.data, None).evaluation
     if step.command == "compare":
         assert measured_on is not None

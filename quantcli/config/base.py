@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal, TypeVar, Union, get_args, get_origin
 from pydantic import AfterValidator, BaseModel, ConfigDict, ValidationInfo, model_validator
 
 from quantcli.system.errors import did_you_mean
+from quantcli.system.hub_names import hub_name
 from quantcli.system.user_code import parse_reference
 
 S = TypeVar("S", bound="Section")
@@ -87,6 +88,8 @@ def _merged_value(old: Any, new: Any) -> Any:
 
 
 def _located(path: str | Path, info: ValidationInfo) -> Path:
+    if hub_name(path):
+        return Path(path)
     folder: Path = (info.context or {}).get("folder", Path())
     if "\0" in str(path) or not str(path):
         raise ValueError("this is not a path. Name a file or folder.")

@@ -6,9 +6,11 @@ from quantcli.config.base import Section, merged
 from quantcli.config.operators import STORED, TABLE_KINDS, TABLES, WEIGHTED
 from quantcli.config.quantization import Bits, LayerSettings, Observer
 from quantcli.config.schema import Config
+from quantcli.config.target import target_of
 from quantcli.config.yaml_file import Keys
 from quantcli.targets import target_named
 from quantcli.targets.scheme import FLOAT, Scheme
+from quantcli.targets.target import Target
 
 Faults = Iterator[tuple[Keys, str]]
 
@@ -27,6 +29,11 @@ _SELECTING = {"quantize_op_types", "exclude", "operators", "overrides"}
 _ACTIVATION_KEYS = {"threshold", "observer", "activation_dtype"}
 
 _REPLAY_GATES = ("min_agreement", "max_size_ratio", "max_latency_ratio", "baseline", "tolerance")
+
+_VARIANTS = (
+    "takes 8 bits for weights and activations in float32, 4 or 8 bits with --weight-only, or "
+    "--bits float --float16. Change one."
+)
 
 KEYS_BY_COMMAND = {
     "calibrate": set(Config.model_fields),
@@ -157,8 +164,8 @@ def _replay_faults(config: Config) -> Faults:
 
 
 def _embedding_faults(config: Config) -> Faults:
-    if config.target != Config().target and target_named(config.target).tables != "decoder":
-        yield ("target",), "cannot run the decoders of quant-embedding. Use calibrate."
+    if config.target != Config().target and not _runs_decoders(target_named(config.target)):
+        yield ("target",), "is not for quant-embedding and its decoders. Use calibrate."
     not_a_table = f"quant-embedding compresses only {', '.join(TABLES)}. Use calibrate for {{}}."
     for keys, layer in _layers(config):
         if layer.bits and layer.bits.weights == "float":
@@ -173,6 +180,10 @@ def _embedding_faults(config: Config) -> Faults:
         for key in _set_keys(layer) if keys else ():
             if key not in _TABLE_KEYS | {"match"}:
                 yield (*keys, key), "has no effect in quant-embedding. Remove it."
+
+
+def _runs_decoders(target: Target) -> bool:
+    return target.tables == "decoder" and not target.variants
 
 
 def _calibration_faults(config: Config) -> Faults:
@@ -211,13 +222,15 @@ def _calibration_faults(config: Config) -> Faults:
 def _target_faults(config: Config) -> Faults:
     if config.target == Config().target:  # which takes everything, and is slow to import
         return
-    target, name = target_named(config.target), f"the target {config.target}"
+    target, name = target_of(config), f"the target {config.target}"
+    if target.variants:  # of which none is the config's
+        yield ("bits",), f"{name} {_VARIANTS}"
     if config.activation_scales == "dynamic" and not any(x.dynamic for x in target.schemes):
         yield ("activation_scales",), f"{name} has no dynamic scales. Remove it."
     quantizes = config.bits.weights != "float"
     if config.float_type == "float16" and quantizes and FLOAT not in target.schemes:
         yield ("float_type",), f"{name} leaves nothing in float. Remove it, or add --bits float."
-    if target.provider and config.gates.max_latency_ratio:
+    if (target.provider or target.untimed) and config.gates.max_latency_ratio:
         yield ("gates", "max_latency_ratio"), f"{name} cannot be timed on this machine. Remove it."
     block_sizes = sorted({size for x in target.schemes.values() for size in x.block_sizes})
     takes = {

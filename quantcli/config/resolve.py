@@ -11,6 +11,7 @@ from quantcli.config.loader import config_from, config_in, load_config
 from quantcli.config.schema import Config
 from quantcli.config.yaml_file import Keys, Origin, read_yaml
 from quantcli.system.errors import ConfigError
+from quantcli.targets import target_named
 
 ConfigSource = Config | Mapping[str, Any] | str | PathLike[str] | None
 
@@ -20,6 +21,9 @@ def resolve(config: ConfigSource, command: str, **settings: Any) -> Config:
     if tokenizer := settings.pop("tokenizer", None):  # since `data` names the samples themselves
         settings["data"] = {"text": {"tokenizer": tokenizer}}
     result = layered(_as_config(config), _as_config(_given(settings)))
+    halves_alone = result.float_type == "float16" and "bits" not in result.model_fields_set
+    if halves_alone and target_named(result.target).variants:  # none has float16 beside integers
+        result = layered(result, _as_config({"bits": "float"}))
     result._origin = Origin(result._origin.places, command)
     check_command(result, command)
     return result

@@ -41,6 +41,8 @@ class Output:
     final: Path
     # The name for any external data. By default it follows from the content.
     data_name: str | None = None
+    # The result's folder, if it is one.
+    folder: Path | None = None
 
 
 @dataclass(frozen=True)

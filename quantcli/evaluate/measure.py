@@ -12,6 +12,7 @@ from pathlib import Path
 
 import onnx_ir as ir
 
+from quantcli.config.target import target_of
 from quantcli.data.batches import Batches
 from quantcli.data.companions import Companions
 from quantcli.data.generation import OneByOne
@@ -151,14 +152,14 @@ class Reference:
     @property
     def untimed(self) -> str | None:
         """Why times are missing that this machine could have given."""
-        return None if self._packed else _TOO_LARGE
+        return target_of(self._job.config).untimed or (None if self._packed else _TOO_LARGE)
 
     def side_by_side(
         self, candidate: Candidate, batch: Batch, texts: Sequence[Batch] = ()
     ) -> tuple[LatencyRecord | None, GenerationRecord | None]:
         """The times for `batch`, and how a decoder generates after the `texts`."""
         job = self._job
-        is_timed = self._packed and not job.runtime.foreign and job.device == job.runtime
+        is_timed = not self.untimed and not job.runtime.foreign and job.device == job.runtime
 
         def measured(
             original: Runner, other: Runner

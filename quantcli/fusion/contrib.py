@@ -1,7 +1,5 @@
 """What onnxruntime's own fused operators take, for the rules that make them and their undoing."""
 
-DOMAIN = "com.microsoft"
-
 # Each activation's parameters with their defaults, in the order of FusedConv's `activation_params`.
 CONV_ACTIVATIONS: dict[str, dict[str, float]] = {
     "Relu": {},

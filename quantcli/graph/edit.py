@@ -9,6 +9,9 @@ from numpy.typing import ArrayLike
 
 from quantcli.numerics.arrays import Array
 
+# That of onnxruntime's own operators.
+RUNTIME_DOMAIN = "com.microsoft"
+
 
 def is_constant(value: ir.Value | None) -> bool:
     """Whether `value` is an initializer that callers cannot override."""

@@ -14,14 +14,13 @@ from onnx_ir.passes.common import LiftConstantsToInitializersPass
 
 from quantcli.graph import maps, storage, wire
 from quantcli.graph.external import ExternalData
+from quantcli.graph.opset import FREE_INITIALIZERS
 from quantcli.system.errors import ModelError, QuantcliError
 from quantcli.system.files import file_hash
 
 # What onnx-ir logs about a damaged graph is said once, by the error that follows.
 logging.getLogger("onnx_ir").addHandler(logging.NullHandler())
 
-# Before this IR version, every initializer had to be a graph input.
-_FREE_INITIALIZERS = 4
 _OTHER_FORMATS = {
     b"version https://git-lfs": "is a Git LFS pointer, not the model. Run `git lfs pull`.",
     b"PK\x03\x04": "is a zip archive, such as a PyTorch checkpoint. Export the model to ONNX.",
@@ -138,7 +137,7 @@ def normalise(model: ir.Model) -> None:
     if all(value.is_graph_input() for value in main.initializers.values()):
         for value in main.initializers.values():
             main.inputs.remove(value)
-    model.ir_version = max(model.ir_version, _FREE_INITIALIZERS)
+    model.ir_version = max(model.ir_version, FREE_INITIALIZERS)
     LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)(model)
 
 

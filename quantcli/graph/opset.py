@@ -19,6 +19,16 @@ from quantcli.system.errors import ModelError
 
 _SOFTMAXES = ("Softmax", "LogSoftmax", "Hardmax")
 _CHANNEL_GAINS_FROM = 21
+# Before this IR version, every initializer had to be a graph input.
+FREE_INITIALIZERS = 4
+# The IR version that brought each element type, and those numbered after it.
+_NEWER_TYPES = {
+    ir.DataType.FLOAT8E4M3FN: 9,
+    ir.DataType.UINT4: 10,
+    ir.DataType.FLOAT4E2M1: 11,
+    ir.DataType.FLOAT8E8M0: 12,
+    ir.DataType.UINT2: 13,
+}
 
 
 def raise_opset(model: ir.Model, version: int) -> ir.Model:
@@ -53,6 +63,21 @@ def raise_opset(model: ir.Model, version: int) -> ir.Model:
     needed = onnx.helper.find_min_ir_version_for([onnx.helper.make_opsetid("", version)])
     result.ir_version = max(model.ir_version, needed)
     return result
+
+
+def lowest_ir_version(model: ir.Model) -> int:
+    """For its opsets, types and features. A runtime refuses any version that is newer than itself.
+
+    Metadata on nodes and values came with version 10, but an older runtime just skips it.
+    """
+    opsets = [onnx.helper.make_opsetid(*each) for each in model.opset_imports.items()]
+    needed = [FREE_INITIALIZERS, onnx.helper.find_min_ir_version_for(opsets, ignore_unknown=True)]
+    for value in values(model):
+        kind = value.const_value.dtype if value.const_value is not None else value.dtype
+        needed += [version for first, version in _NEWER_TYPES.items() if (kind or 0) >= first]
+    if model.functions:  # whose form has changed in several versions
+        needed.append(model.ir_version)
+    return max(needed)
 
 
 def _mark_last_axis(model: ir.Model) -> None:

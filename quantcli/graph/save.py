@@ -15,6 +15,7 @@ import onnx_ir as ir
 
 from quantcli.graph import maps, storage, wire
 from quantcli.graph.load import Source, checker_objection
+from quantcli.graph.opset import lowest_ir_version
 from quantcli.graph.shapes import conflict, dimensions, infer_shapes
 from quantcli.system import files
 from quantcli.system.errors import QuantcliError
@@ -85,6 +86,7 @@ def staged(
     if source.has_new_shapes:
         infer_shapes(model, outputs=True)
     _drop_inferable_types(model)
+    model.ir_version = lowest_ir_version(model)
     warnings = (*_check(model, source), *_redeclared(model, source))
     with ExitStack() as cleanup:
         with files.writing(destination):

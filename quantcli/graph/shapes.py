@@ -5,7 +5,7 @@ at a time reads no weight, gets past a computed Reshape at any opset, and lets t
 ask ONNX the same question share one answer.
 """
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from functools import lru_cache
 from itertools import count
 from typing import Any, NamedTuple
@@ -49,14 +49,17 @@ class Kind(NamedTuple):
     """The serialized type of a sequence or an optional."""
 
 
-def infer_shapes(model: ir.Model, outputs: bool = False) -> None:
+def infer_shapes(
+    model: ir.Model, outputs: bool = False, custom: Callable[[ir.Node], None] = lambda _: None
+) -> None:
     """Work out every inner value's type and shape from the inputs, in place.
 
     Shapes that the file declared are replaced, since they are often left over from another input
     size. Those of custom operators stay, since nothing can infer them. So do those of graph
-    outputs, unless they are wrong, or `outputs` asks for those that are known in full.
+    outputs, unless they are wrong, or `outputs` asks for those that are known in full. `custom` may
+    give types to the outputs of a node that ONNX does not know.
     """
-    (inference := _Inference(model)).visit(model.graph)
+    (inference := _Inference(model, custom)).visit(model.graph)
     for value in model.graph.outputs if outputs else ():
         dims = inference.kinds.get(value, Kind()).dims
         if dims is not None and all(isinstance(dim, int) for dim in dims):
@@ -182,8 +185,8 @@ def _shape(dims: tuple[Dim, ...]) -> ir.Shape:
 
 
 class _Inference:
-    def __init__(self, model: ir.Model) -> None:
-        self.version = model.opset_imports.get("", 1)
+    def __init__(self, model: ir.Model, custom: Callable[[ir.Node], None]) -> None:
+        self.version, self.custom = model.opset_imports.get("", 1), custom
         self.kinds: dict[ir.Value, Kind] = {}
         ends = [value for graph in model.graphs() for value in (*graph.inputs, *graph.outputs)]
         taken = {dim for value in ends for dim in dimensions(value) or ()}
@@ -203,7 +206,10 @@ class _Inference:
             elif node.domain == "":
                 kinds = [None if value is None else self._kind(value) for value in node.inputs]
                 inferred = infer_node(node, kinds, self.version)
+                if not inferred or not inferred[0].element:
+                    self.custom(node)  # onnxruntime has a few operators in the standard domain
             else:
+                self.custom(node)
                 self._renew_symbols(node)
                 continue
             for value, kind in zip(node.outputs, inferred, strict=False):

@@ -57,3 +57,11 @@ def _search(blocks: Array, weights: Array, type_: IntType) -> tuple[Array, Array
             best = np.maximum(best, explained)
             scale, zero_point = np.where(better, fitted, scale), np.where(better, zero, zero_point)
     return scale * peak, zero_point
+
+
+def packed_nibbles(codes: Array) -> Array:
+    """Unsigned 4-bit codes, two to a byte along the last axis, with the first in the low bits."""
+    wide = np.asarray(codes, np.uint8, order="C")
+    if wide.shape[-1] % 2:
+        wide = np.pad(wide, [*[(0, 0)] * (wide.ndim - 1), (0, 1)])
+    return np.asarray(wide[..., ::2] | wide[..., 1::2] << 4)

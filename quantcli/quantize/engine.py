@@ -36,7 +36,7 @@ class Engine:
         # Those that a pattern in the config may fit.
         self.names = [*(node.name or "" for node in model.graph.all_nodes()), *table_names(model)]
         self._tables, self._not_tables = (
-            find_tables(model) if floats.target.tables == "decoder" else ([], [])
+            find_tables(model) if floats.target.encodes_tables else ([], [])
         )
         usage = task.usage if task else Usage()
 

@@ -15,7 +15,7 @@ from quantcli.quantize.allocate.folds import with_better_folds
 from quantcli.quantize.allocate.problem import Problem
 from quantcli.quantize.allocate.tuned import tuned_config
 from quantcli.quantize.embedding.record import EmbeddingRecord
-from quantcli.quantize.emit.halves import Float16Graph
+from quantcli.quantize.float16.convert import Float16Graph
 from quantcli.quantize.part import Part
 from quantcli.quantize.plan import refusals
 from quantcli.quantize.plan.plan import Plan
@@ -153,7 +153,9 @@ def _finish(part: Part, settings: Settings, methods: Methods) -> _Finished:
 
 
 def _cautions(job: Job, plans: Sequence[Plan], samples: Samples) -> Iterator[str]:
-    if plans[0].target.pair_bound is None and not job.runtime.foreign and saturates(job.runtime):
+    on_integers = any(x.fuses or x.dynamic for plan in plans for x in plan.layers)
+    is_unbounded = on_integers and plans[0].target.pair_bound is None
+    if is_unbounded and not job.runtime.foreign and saturates(job.runtime):
         yield (
             f"This processor overflows on the weights of the target {job.config.target}, so the "
             "model drifts more here than it will there. Calibrate on a processor with VNNI."

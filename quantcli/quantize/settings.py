@@ -9,9 +9,9 @@ import onnx_ir as ir
 from quantcli.config.matching import matches, sections_for, settings_for
 from quantcli.config.quantization import Bits, Observer
 from quantcli.config.schema import Config
+from quantcli.config.target import target_of
 from quantcli.evaluate.tasks.task import Usage
 from quantcli.quantize.embedding.table import Table
-from quantcli.targets import target_named
 from quantcli.targets.scheme import Scheme
 from quantcli.targets.target import Target
 
@@ -54,13 +54,14 @@ class NodeSettings:
     vetoed: bool = False
     # It has 8 bits where the config's top level asks for 4.
     widened: bool = False
-    # A 1 x 1 Conv is written as a Gemm, if that spares its output a quantizer.
+    # A 1 x 1 Conv is written as a MatMul, if that spares its output a quantizer.
     as_matmul: bool = False
 
     @classmethod
     def of(cls, config: Config, names: Collection[str] = (), types: Sequence[str] = ()) -> Self:
         """The settings of something that goes by `names`, and is of these operator types."""
         own, selected = settings_for(config, names, types), config.quantize_op_types
+        target = target_of(config)
         named = not set(types).isdisjoint(selected or ())
         reason = exclusion(config, names)
         if not reason and types and selected is not None and not named:
@@ -78,13 +79,13 @@ class NodeSettings:
         )
         return cls(
             scheme=scheme,
-            activation_dtype=own.activation_dtype or target_named(own.target).activation_dtypes[0],
+            activation_dtype=own.activation_dtype or target.activation_dtypes[0],
             observer=own.observer,
             threshold=own.threshold,
             per_channel=own.granularity == "channel",
             block_size=own.block_size,
             codec=own.codec,
-            full="full" in (own.mode, target_named(own.target).mode),
+            full="full" in (own.mode, target.mode),
             named=named,
             thorough=own.effort != "fast",
             seed=own.seed,
@@ -148,4 +149,4 @@ def resolve_settings(
         inherits = NodeSettings.of(config, table.names, table.types).scheme.weight_bits == 4
         own = by_table[table.name]
         by_table[table.name] = replace(own, widened=inherits and own.scheme.weight_bits == 8)
-    return Settings(target_named(config.target), NodeSettings.of(config), nodes, by_table)
+    return Settings(target_of(config), NodeSettings.of(config), nodes, by_table)

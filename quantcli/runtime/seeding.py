@@ -15,7 +15,7 @@ _EXACT_IN_FLOAT32 = 1 << 24
 
 def is_random(model: ir.Model) -> bool:
     """Whether two runs on the same inputs may differ."""
-    return bool(_drawing(model))
+    return bool(drawing(model))
 
 
 def seeded(model: ir.Model) -> ir.Model:
@@ -23,7 +23,7 @@ def seeded(model: ir.Model) -> ir.Model:
     if not is_random(model):
         return model
     model = model.clone()
-    for node in _drawing(model):
+    for node in drawing(model):
         seed = zlib.crc32((node.outputs[0].name or "").encode()) % _EXACT_IN_FLOAT32
         kind = ir.AttrInt64 if node.op_type == "Dropout" else ir.AttrFloat32
         node.attributes["seed"] = kind("seed", seed)
@@ -32,10 +32,11 @@ def seeded(model: ir.Model) -> ir.Model:
 
 def seeds(model: ir.Model) -> set[float]:
     """Those of a seeded model."""
-    return {attribute(node, "seed") for node in _drawing(model)}
+    return {attribute(node, "seed") for node in drawing(model)}
 
 
-def _drawing(model: ir.Model) -> list[ir.Node]:
+def drawing(model: ir.Model) -> list[ir.Node]:
+    """The nodes that draw random numbers."""
     graphs = (model.graph, *(function.graph for function in model.functions.values()))
     return [node for graph in graphs for node in graph.all_nodes() if _draws(node)]
 

@@ -12,6 +12,7 @@ import onnx_ir as ir
 from quantcli.graph import edit
 from quantcli.graph.activations import absorbed_clamp, is_gate
 from quantcli.numerics.arithmetic import SMALLEST_SCALE, IntType, QParams
+from quantcli.numerics.arrays import Array
 from quantcli.targets.scheme import (
     FLOAT,
     FLOAT_COST,
@@ -147,11 +148,17 @@ def _halve_block_scales(editor: edit.Editor, _: _Layers) -> None:
         stored, scales = node.inputs[1], edit.constant(node.inputs[1])
         if stored is None or scales is None or scales.dtype != np.float32:
             continue
-        halves = scales.clip(-_FLOAT16_MAX, _FLOAT16_MAX).astype(np.float16)
-        if (np.abs(halves - scales) <= _CLOSE * np.abs(scales).max(0) + 2 * SMALLEST_SCALE).all():
+        if (halves := as_float16_scales(scales)) is not None:
             given = editor.constant(halves, f"{stored.name}_float16")
             cast = editor.before(node, "Cast", [given], f"{given.name}_cast", to=ir.DataType.FLOAT)
             node.replace_input_with(1, cast)
+
+
+def as_float16_scales(scales: Array) -> Array | None:
+    """Those of [blocks, outputs], if that hardly changes any output."""
+    halves = scales.clip(-_FLOAT16_MAX, _FLOAT16_MAX).astype(np.float16)
+    allowed = _CLOSE * np.abs(scales).max(0) + 2 * SMALLEST_SCALE
+    return halves if (np.abs(halves - scales) <= allowed).all() else None
 
 
 def _shield(editor: edit.Editor, node: ir.Node) -> None:

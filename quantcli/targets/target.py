@@ -52,6 +52,25 @@ class Traits:
 CONCAT_RANGE_RATIO = 16
 
 
+@dataclass(frozen=True)
+class Variant:
+    """What a config's top level asks for. Without a width, they stay floats."""
+
+    weight_bits: int | None = None
+    activation_bits: int | None = None
+    is_float16: bool = False
+
+
+@dataclass(frozen=True)
+class Client:
+    """The options with which transformers.js loads a result, and what it adds to a file name."""
+
+    dtype: str
+    device: str
+    suffix: str
+    note: str = ""
+
+
 @dataclass(frozen=True, eq=False)
 class Target:
     """A runtime's schemes and their costs, its operators, and its final passes."""
@@ -80,21 +99,34 @@ class Target:
     pair_bound: int | None = None
     # How a layer of this type and input takes its bias; None if no integer kernel is known to run.
     bias: Callable[[str, ir.Value, ir.Model], Bias] | None = None
-    # A table is looked up as codes and then decoded, dequantized whole, or one more constant.
-    tables: Literal["decoder", "dequantized", "constant"] = "decoder"
+    # A table is looked up as codes and then decoded, or read by onnxruntime's operators for blocks
+    # where it can be. Or it is dequantized whole, or is one more constant.
+    tables: Literal["decoder", "packed", "dequantized", "constant"] = "decoder"
     # The word in the name of the onnxruntime provider that runs it, if that is not the CPU's. On
     # the CPU its models then run as written, and are not timed.
     provider: str | None = None
+    # Why its models are not timed, though they run on this CPU's kernels.
+    untimed: str | None = None
+    # If it has any, a config has to ask for one of these, which then takes this target's place.
+    variants: Mapping[Variant, "Target"] = field(default_factory=dict)
+    client: Client | None = None
     # What it cannot take of a prepared model, with the remedy.
     objection: Callable[[ir.Model], str | None] = lambda _: None
     # Why it is better off with a layer in float, given the layer's share of all stored numbers.
     skips: Callable[[Layer, float], str | None] = lambda *_: None
     # The least opset for its float model, and exact rewrites of that model.
     opset: int = 13
+    # Fusion raises the opset no further, unless the config says so.
+    max_opset: int | None = None
     lowerings: tuple[Callable[[ir.Model], None], ...] = ()
     final_passes: tuple[FinalPass, ...] = ()
     # The rules of fusion that are applied to the quantized graph, after those.
     late_rules: tuple[str, ...] = ()
+
+    @property
+    def encodes_tables(self) -> bool:
+        """With the codecs of `quant-embedding`."""
+        return self.tables in ("decoder", "packed")
 
     def kernel(self, layer: Layer, scheme: Scheme) -> Kernel:
         if layer.is_dense and scheme in self.dense_schemes:

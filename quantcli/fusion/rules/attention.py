@@ -5,7 +5,6 @@ from dataclasses import dataclass, replace
 import numpy as np
 import onnx_ir as ir
 
-from quantcli.fusion.contrib import DOMAIN
 from quantcli.fusion.heads import (
     HEADS_FIRST,
     KEYS_LAST,
@@ -27,7 +26,7 @@ from quantcli.fusion.matching import (
 from quantcli.fusion.rewriter import Rewriter
 from quantcli.fusion.rule import Declined, Edit, Rule, Stage
 from quantcli.fusion.weights import foldable
-from quantcli.graph.edit import attribute, constant, is_op
+from quantcli.graph.edit import RUNTIME_DOMAIN, attribute, constant, is_op
 from quantcli.graph.symbols import dimensions, rank
 
 _MOST_MASKS = 2  # a padding mask and a position bias
@@ -135,10 +134,10 @@ def _write(rewriter: Rewriter, found: _Attention) -> None:
         inputs += [None, None, _full_mask(rewriter, back, found.masks, queries, keys)]
     op_type = "Attention" if projections else "MultiHeadAttention"
     node = rewriter.node(
-        op_type, inputs, f"{name}_heads", DOMAIN, num_heads=query.count, scale=found.scale
+        op_type, inputs, f"{name}_heads", RUNTIME_DOMAIN, num_heads=query.count, scale=found.scale
     )
     back.prepend(node)
-    rewriter.model.opset_imports.setdefault(DOMAIN, 1)
+    rewriter.model.opset_imports.setdefault(RUNTIME_DOMAIN, 1)
     # Nothing can infer a custom operator's result, so it is declared.
     joined = node.outputs[0]
     joined.type = query.source.type

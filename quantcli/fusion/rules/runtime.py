@@ -4,11 +4,11 @@ from typing import Any
 
 import onnx_ir as ir
 
-from quantcli.fusion.contrib import CONV_ACTIVATIONS, DOMAIN, GEMM_ACTIVATIONS
+from quantcli.fusion.contrib import CONV_ACTIVATIONS, GEMM_ACTIVATIONS
 from quantcli.fusion.matching import followed_by, made_by, require_float32, require_private
 from quantcli.fusion.rule import Declined, Edit, Rule, Stage
 from quantcli.fusion.rules.activations import bounds
-from quantcli.graph.edit import attribute, is_constant, is_op, operand
+from quantcli.graph.edit import RUNTIME_DOMAIN, attribute, is_constant, is_op, operand
 from quantcli.graph.symbols import dimensions, same_dimensions
 
 _WITHOUT_KERNEL = ("Celu", "Gelu", "HardSwish", "Mish", "PRelu", "Swish")
@@ -65,7 +65,7 @@ def _conv_with_residual(add: ir.Node) -> Edit | None:
 
 
 def _is_bare_sum(node: ir.Node) -> bool:
-    fused = (node.domain, node.op_type) == (DOMAIN, "FusedConv")
+    fused = (node.domain, node.op_type) == (RUNTIME_DOMAIN, "FusedConv")
     return fused and "activation" not in node.attributes
 
 
@@ -84,7 +84,9 @@ def _replace(
 ) -> Edit:
     inputs = [*layer.inputs[:2], *(tail or layer.inputs[2:])]
     attributes = {**layer.attributes, **added}
-    return Edit(lambda writer: writer.replace(last, op_type, inputs, layer, DOMAIN, **attributes))
+    return Edit(
+        lambda writer: writer.replace(last, op_type, inputs, layer, RUNTIME_DOMAIN, **attributes)
+    )
 
 
 RULES = (

@@ -35,7 +35,8 @@ def identify(model: Any, options: Any) -> Given | None:
     elif isinstance(model, (str, os.PathLike)) and os.path.isfile(model) and os.path.getsize(model):
         path, content = os.path.abspath(model), None
         digest, folder = hashlib.sha256(), data_folder(options) or os.path.dirname(path)
-        locations = _hash_and_search(path, digest)
+        locations = locations_in(path)
+        _hash(path, digest)
     else:
         return None
     data_files = {location: os.path.join(folder, location) for location in locations}
@@ -59,8 +60,8 @@ def _locations(content: bytes | mmap.mmap) -> list[str]:
     return sorted(found)
 
 
-def _hash_and_search(path: str, digest: Any) -> list[str]:
-    _hash(path, digest)
+def locations_in(path: str) -> list[str]:
+    """Those of a model's external data."""
     with open(path, "rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
         return _locations(content)
 

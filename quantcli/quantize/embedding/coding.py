@@ -11,6 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from quantcli.numerics.arrays import Array
+from quantcli.numerics.blocks import packed_nibbles
 
 Encoder = Callable[[Array], tuple[Array, Array | None]]
 FLOAT16_MAX = float(np.finfo(np.float16).max)
@@ -42,6 +43,8 @@ class Coding:
     gain: Array | None = None
     """One number, or one for each column."""
     centre: Array | None = None
+    is_packed: bool = False
+    """Whether its codes are laid out as MatMulNBits and GatherBlockQuantized read them."""
 
     @property
     def blocks(self) -> int:
@@ -74,7 +77,7 @@ class Coding:
 
     def stored_levels(self) -> Array | None:
         """What each stored code stands for, or None if it is an int8 that stands for itself."""
-        if self.bits == 8:
+        if self.bits == 8 or self.is_packed:
             return self.levels
         levels = np.roll(np.arange(-8, 8), 8) if self.levels is None else self.levels
         return levels.astype(np.int8 if self.integer_levels else np.float32)
@@ -123,6 +126,9 @@ class Coding:
 
     def pack(self, codes: Array) -> Array:
         """The codes as stored. At 4 bits, the second half of a row lies in the high nibbles."""
+        if self.is_packed:  # unsigned, where the middle code stands for 0
+            unsigned = codes.view(np.uint8) + np.uint8(1 << (self.bits - 1))
+            return unsigned if self.bits == 8 else packed_nibbles(unsigned)
         if self.bits == 8:
             return codes
         nibbles = codes.view(np.uint8).reshape(len(codes), 2, -1) & 15

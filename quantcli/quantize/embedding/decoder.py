@@ -8,6 +8,7 @@ import onnx_ir as ir
 from quantcli.graph.edit import opset
 from quantcli.numerics.arrays import Array
 from quantcli.quantize.embedding.coding import FLOAT16_MAX
+from quantcli.quantize.embedding.packed import packed_rows
 from quantcli.quantize.embedding.stored import Stored, tensor_of
 from quantcli.quantize.embedding.table import Reader
 from quantcli.quantize.embedding.writer import Writer, floats, ints
@@ -42,6 +43,10 @@ def narrowed(write: Writer, stored: Stored, values: ir.Value, dtype: ir.DataType
 
 def decode_rows(write: Writer, stored: Stored, ids: ir.Value | None) -> ir.Value:
     """Float32 rows [*ids, width]; the whole table if `ids` is None."""
+
+    if stored.coding.is_packed:
+        every = ints(range(stored.table.height))
+        return packed_rows(write, stored, ids or write.editor.constant(every, "rows"))
 
     def picked(part: ir.Value) -> ir.Value:
         if len(tensor_of(part).shape) > 1:

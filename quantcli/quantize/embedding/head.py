@@ -13,7 +13,8 @@ from quantcli.graph.edit import attribute, is_op, operand
 from quantcli.numerics.arithmetic import SMALLEST_SCALE, QParams
 from quantcli.quantize.embedding.coding import Coding
 from quantcli.quantize.embedding.decoder import decode_rows, narrowed, row_levels, trimmed
-from quantcli.quantize.embedding.stored import Stored, tensor_of
+from quantcli.quantize.embedding.packed import packed_product
+from quantcli.quantize.embedding.stored import Stored
 from quantcli.quantize.embedding.table import INTEGER_HEAD_WIDTH, Reader, Table
 from quantcli.quantize.embedding.writer import Writer, floats
 
@@ -30,7 +31,14 @@ def rewrite_head(
         return
     x = head.node.inputs[0]
     assert x is not None
-    y = _integer_product(write, stored, write.cast(x, head.dtype, _FLOAT), qparams, symmetric)
+    x = write.cast(x, head.dtype, _FLOAT)
+    if stored.coding.is_packed:
+        y = packed_product(write, stored, x)
+    else:
+        y = _integer_product(write, stored, x, qparams, symmetric)
+    if stored.shares is not None:
+        common = write.along("ReduceSum", write.op("Mul", x, stored.centre), -1)
+        y = write.op("Add", y, write.op("Mul", common, write.widened(stored.shares)))
     if (alpha := attribute(head.node, "alpha", 1.0)) != 1:
         y = write.op("Mul", y, floats(alpha))
     if (bias := operand(head.node, 2)) is not None:
@@ -46,6 +54,8 @@ def needs_float(table: Table, coding: Coding, head: Reader) -> str | None:
     outputs = head.order[0 if is_op(node, "Gemm") and attribute(node, "transB", 0) else 1]
     if head.index != 1 or outputs != table.axis or attribute(node, "transA", 0):
         return "it is not an input times the table's rows"
+    if coding.is_packed:
+        return None
     if table.float_head and table.width >= INTEGER_HEAD_WIDTH:
         return "that is faster; `decode_at_load: false` saves the memory instead"
     if not table.integer_head:
@@ -67,11 +77,7 @@ def _float_head(write: Writer, stored: Stored, head: Reader) -> None:
 def _integer_product(
     write: Writer, stored: Stored, x: ir.Value, qparams: QParams | None, symmetric: bool
 ) -> ir.Value:
-    """x @ table.T. The runtime unpacks and transposes the codes once, when it loads the model."""
-
-    def across(part: ir.Value) -> ir.Value:
-        return write.cast(part, tensor_of(part).dtype, _FLOAT)
-
+    """x @ table.T, without what the rows have in common. The codes are transposed once, at load."""
     levels, dtype = row_levels(write, stored, None)
     levels = trimmed(write, stored, levels, None)
     weight = write.op("Transpose", write.cast(levels, dtype, ir.DataType.INT8), perm=[1, 0])
@@ -83,10 +89,7 @@ def _integer_product(
     y = write.op("MatMul", steps, sums)
     y = write.along("Squeeze", y, -2)
     if stored.scales is not None:
-        y = write.op("Mul", y, across(stored.scales))
-    if stored.shares is not None:
-        common = write.along("ReduceSum", write.op("Mul", x, stored.centre), -1)
-        y = write.op("Add", y, write.op("Mul", common, across(stored.shares)))
+        y = write.op("Mul", y, write.widened(stored.scales))
     return y
 
 

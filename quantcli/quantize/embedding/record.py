@@ -5,7 +5,7 @@ from typing import Literal
 from quantcli.system.record import Record
 
 Kind = Literal["lookup_table", "fused_embedding_seq_pool", "pyramid_hash"]
-HeadForm = Literal["integer", "static_integer", "float"]
+HeadForm = Literal["integer", "static_integer", "packed", "float"]
 
 
 class ScalesRecord(Record):

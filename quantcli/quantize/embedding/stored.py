@@ -105,12 +105,12 @@ def encode_table(table: Table, coding: Coding) -> tuple[dict[str, ir.TensorProto
     shares = None if coding.centre is None else np.empty(table.height, np.float16)
     codes: ir.TensorProtocol = storage.store(
         _encode(table, coding, tally, scales, shares),
-        ir.DataType.INT8 if coding.bits == 8 else ir.DataType.UINT8,
+        ir.DataType.INT8 if coding.bits == 8 and not coding.is_packed else ir.DataType.UINT8,
         _codes_shape(table, coding),
     )
     if codes.nbytes < storage.STORED_FROM_BYTES:
         codes = storage.in_memory(codes)
-    if scales is not None:
+    if scales is not None and not coding.is_packed:
         scales = scales.reshape([-1] if coding.blocks == 1 else [-1, coding.blocks, 1])
     parts = {"levels": coding.stored_levels(), "scales": scales, "gain": coding.gain}
     parts |= {"shares": shares, "centre": coding.centre}
@@ -121,6 +121,8 @@ def encode_table(table: Table, coding: Coding) -> tuple[dict[str, ir.TensorProto
 def _codes_shape(table: Table, coding: Coding) -> tuple[int, ...]:
     if table.flat:
         return (-(-table.size * coding.bits // 8),)
+    if coding.is_packed:
+        return table.height, coding.blocks, coding.block * coding.bits // 8
     if coding.bits == 4:
         return table.height, coding.blocks * coding.stored_block // 2
     return table.height, *coding.layout

@@ -55,6 +55,8 @@ class Table:
     pool_block: int = POOL_BLOCK
     float_head: bool = False
     """Whether a head is to decode the table at load, whatever its width."""
+    packed_block: int | None = None
+    """The size of its blocks, if onnxruntime's operators for blocks are to read it."""
 
     @property
     def nodes(self) -> Iterator[ir.Node]:
@@ -70,7 +72,8 @@ class Table:
     @property
     def integer_head(self) -> bool:
         """Whether it has a head, and rows wide enough for an integer kernel to pay."""
-        return bool(self.tied) and self.width >= INTEGER_HEAD_WIDTH and not self.float_head
+        is_wide = self.width >= INTEGER_HEAD_WIDTH
+        return bool(self.tied) and is_wide and not (self.float_head or self.packed_block)
 
     @property
     def shape(self) -> tuple[int, ...]:

@@ -29,14 +29,18 @@ class Writer:
     editor: Editor
     anchor: ir.Node
 
-    def op(self, op_type: str, *inputs: ir.Value | Array | None, **attributes: Any) -> ir.Value:
+    def op(
+        self, op_type: str, *inputs: ir.Value | Array | None, domain: str = "", **attributes: Any
+    ) -> ir.Value:
         """One more node. Arrays among the inputs become constants."""
         stem = f"{self.anchor.name or ''}/table/{op_type}"
         operands = [
             self.editor.constant(x, f"{stem}_operand") if isinstance(x, np.ndarray) else x
             for x in inputs
         ]
-        node = self.editor.node(op_type, operands, stem, **attributes)
+        node = self.editor.node(op_type, operands, stem, domain, **attributes)
+        if domain:
+            self.editor.model.opset_imports.setdefault(domain, 1)
         node.metadata_props.update(_MARK)
         self.anchor.prepend(node)
         return node.outputs[0]
@@ -49,6 +53,11 @@ class Writer:
 
     def cast(self, x: ir.Value, source: ir.DataType, target: ir.DataType) -> ir.Value:
         return x if source == target else self.op("Cast", x, to=int(target))
+
+    def widened(self, part: ir.Value | None) -> ir.Value:
+        """A stored part in float32. The runtime casts it once, when it loads the model."""
+        assert part is not None and part.const_value is not None
+        return self.cast(part, part.const_value.dtype, ir.DataType.FLOAT)
 
     def replace_anchor(self, result: ir.Value) -> None:
         """Let `result` take the name and the readers of the anchor's output."""

@@ -21,7 +21,7 @@ from quantcli.quantize.record import FloatRecord
 from quantcli.quantize.settings import NodeSettings, Settings
 from quantcli.runtime import taps
 from quantcli.system.errors import ConfigError
-from quantcli.targets.scheme import FLOAT
+from quantcli.targets.scheme import FLOAT, Scheme
 from quantcli.targets.target import Target
 
 _LARGE = 1 << 16
@@ -233,6 +233,8 @@ def plan_tables(
             skipped.append(Skipped(name=table.name, shape=table.shape, reason=reason))
         else:
             table = replace(table, pool_block=own.block_size or POOL_BLOCK)
+            if settings.target.tables == "packed":
+                table = _packed(table, own, settings.target)
             heads = _static_heads(table, settings, observed) if table.integer_head else ()
             wanted = own.codec == "split" or (own.widened and own.codec == "auto")
             hidden = head_input(table) if wanted and observed and bits == 8 else None
@@ -240,6 +242,14 @@ def plan_tables(
                 raise ConfigError(f"Table {table.name!r} cannot take `codec: split`. {_SPLIT}")
             planned.append(TablePlan(table, own, dict(heads), hidden))
     return tuple(planned), tuple(skipped)
+
+
+def _packed(table: Table, own: NodeSettings, target: Target) -> Table:
+    """In the blocks of a layer of its width. Where none fits, a head decodes it at load."""
+    scheme = Scheme(own.scheme.weight_bits)
+    sizes = {**target.schemes, **target.dense_schemes}[scheme].block_sizes
+    fitting = (x for x in ([own.block_size] if own.block_size else sizes) if table.width % x == 0)
+    return replace(table, packed_block=None if table.flat else next(fitting, None), float_head=True)
 
 
 def _static_heads(

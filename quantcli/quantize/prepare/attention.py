@@ -32,7 +32,7 @@ def unpack_attention(model: ir.Model, may_split: Callable[[str], bool]) -> None:
 
 
 def _takes_packed(node: ir.Node, value: ir.Value) -> bool:
-    is_attention = (node.domain, node.op_type) == ("com.microsoft", "GroupQueryAttention")
+    is_attention = (node.domain, node.op_type) == (edit.RUNTIME_DOMAIN, "GroupQueryAttention")
     return is_attention and list(node.inputs[:3]) == [value, None, None]
 
 

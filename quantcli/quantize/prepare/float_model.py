@@ -6,6 +6,7 @@ import onnx_ir as ir
 
 from quantcli.config.fusion import Fusion
 from quantcli.config.matching import exact, sections_for
+from quantcli.config.target import target_of
 from quantcli.evaluate.job import Job
 from quantcli.evaluate.measure import task_of
 from quantcli.evaluate.record import Verdict
@@ -29,7 +30,6 @@ from quantcli.runtime.samples import Batch
 from quantcli.runtime.seeding import is_random
 from quantcli.system.errors import ModelError
 from quantcli.system.progress import step
-from quantcli.targets import target_named
 from quantcli.targets.scheme import W8_AT_LOAD
 
 # These take a node apart for speed, which would hide it from the methods and from a target's own
@@ -46,7 +46,7 @@ class FloatModel:
     def __init__(self, job: Job, batches: Sequence[Batch], is_fitted: bool) -> None:
         self._is_fitted = is_fitted
         self._config, self.halves = job.config, float16.Originals()
-        self.target = target_named(job.config.target)
+        self.target = target_of(job.config)
         with step("Preparing the model"):
             prepared = prepare(job.source.model, fold=False)
             prepared, too_old = to_standard(prepared), None
@@ -85,7 +85,11 @@ class FloatModel:
         """
         self.unfolded: set[str] = set()
         settings = self._config.fusion
-        settings = settings.model_copy(update={"disable": (*settings.disable, *_LATE_RULES)})
+        update = {
+            "disable": (*settings.disable, *_LATE_RULES),
+            "max_opset": settings.max_opset or self.target.max_opset,
+        }
+        settings = settings.model_copy(update=update)
         while True:
             keep_out_of_fusion(prepared, self.unfolded)
             fused, record = verified(self._reference, prepared, settings, self._lower)

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from quantcli.fusion.contrib import CONV_ACTIVATIONS, DOMAIN, GEMM_ACTIVATIONS
+from quantcli.fusion.contrib import CONV_ACTIVATIONS, GEMM_ACTIVATIONS
 from quantcli.fusion.rewriter import Rewriter
-from quantcli.graph.edit import attribute, constant, operand, opset, remove_unused
+from quantcli.graph.edit import RUNTIME_DOMAIN, attribute, constant, operand, opset, remove_unused
 from quantcli.graph.opset import raise_opset
 from quantcli.graph.shapes import dimensions, infer_shapes
 
@@ -52,7 +52,7 @@ def to_standard(model: ir.Model, op_types: Collection[str] | None = None) -> ir.
 
     def fused_nodes() -> list[ir.Node]:
         nodes = (x for x in model.graph.all_nodes() if x.op_type in (op_types or _UNDO))
-        return [node for node in nodes if node.domain == DOMAIN and _can_undo(node)]
+        return [node for node in nodes if node.domain == RUNTIME_DOMAIN and _can_undo(node)]
 
     if not fused_nodes():
         return model
@@ -62,8 +62,8 @@ def to_standard(model: ir.Model, op_types: Collection[str] | None = None) -> ir.
         rewriter.take_over(node.outputs[0], _UNDO[node.op_type](_Spelling(rewriter, node)))
         rewriter.prune(node)
     remove_unused(model)
-    if all(node.domain != DOMAIN for node in model.graph.all_nodes()):
-        model.opset_imports.pop(DOMAIN, None)
+    if all(node.domain != RUNTIME_DOMAIN for node in model.graph.all_nodes()):
+        model.opset_imports.pop(RUNTIME_DOMAIN, None)
     infer_shapes(model)
     return model
 
@@ -201,7 +201,9 @@ def _lookup(spelling: _Spelling) -> ir.Value:
         rewriter.take_over(total, op("Add", rows, rest))
     inputs, epsilon = [rows, rest, gain, bias], attribute(node, "epsilon", 1e-12)
     stem = f"{node.name}_norm"
-    return rewriter.before(node, "SkipLayerNormalization", inputs, stem, DOMAIN, epsilon=epsilon)
+    return rewriter.before(
+        node, "SkipLayerNormalization", inputs, stem, RUNTIME_DOMAIN, epsilon=epsilon
+    )
 
 
 _UNDO: dict[str, Callable[[_Spelling], ir.Value]] = {

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import onnx_ir as ir
@@ -39,7 +39,11 @@ def solve_table(planned: TablePlan, head: Head | None = None) -> SolvedTable:
         return coding.decode(halves.encoded(ids) if halves else coding.encode(table.rows(ids)))
 
     with np.errstate(over="ignore", invalid="ignore"):
-        coding = codecs.choose("row" if head else planned.settings.codec, surveyed)
+        if table.packed_block:
+            in_blocks = codecs.choose("block", replace(surveyed, block_size=table.packed_block))
+            coding = replace(in_blocks, is_packed=True)
+        else:
+            coding = codecs.choose("row" if head else planned.settings.codec, surveyed)
         halves = split_table(table, coding, head) if head else None
         parts, tally = (
             encode_split(table, coding, halves) if halves else encode_table(table, coding)
@@ -53,6 +57,7 @@ def solve_table(planned: TablePlan, head: Head | None = None) -> SolvedTable:
     for reader in table.tied:
         name, reason = reader.node.name or "", needs_float(table, coding, reader)
         form: HeadForm = "static_integer" if name in planned.static_heads else "integer"
+        form = "packed" if coding.is_packed else form
         heads.append(HeadRecord(name=name, form="float" if reason else form, reason=reason))
     scales = parts["scales"].numpy() if "scales" in parts else None
     stored_bytes = sum(part.nbytes for part in parts.values())

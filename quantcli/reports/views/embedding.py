@@ -7,6 +7,7 @@ _BRIEF_TABLES, _BRIEF_SKIPPED = 4, 3
 _HEAD_FORMS = {
     "integer": "multiplies by its codes on an integer kernel",
     "static_integer": "multiplies by its codes on an integer kernel, with a fixed input range",
+    "packed": "multiplies by its packed codes",
     "float": "decodes all of it when the model is loaded",
 }
 

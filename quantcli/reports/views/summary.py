@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from quantcli.api.report import Report
+from quantcli.api.report import ClientRecord, Report
 from quantcli.evaluate.latency import is_clearly_slower
 from quantcli.evaluate.record import KernelRecord, LatencyRecord
 from quantcli.reports.blocks import Cell, counted, size
@@ -37,6 +37,8 @@ def facts(report: Report) -> list[tuple[str, str | Cell]]:
         rows.append(("Latency", latency_cell(report.latency)))
     if report.untimed:
         rows.append(("Latency", f"not timed, since {report.untimed}"))
+    if report.client:
+        rows.append(("Load with", _client(report.client, report)))
     rows += [("Data", " ".join(report.preprocessing))] if report.preprocessing else []
     if report.calibration and report.embedding and (tables := report.embedding.tables):
         worst = min(table.sqnr_db for table in tables)
@@ -57,6 +59,15 @@ def latency_cell(latency: LatencyRecord) -> Cell:
         text += ", {:.2f} to {:.2f}".format(*latency.spread)
     text += f"; {latency.note})" if latency.note else ")"
     return Cell(text, tone="warn" if is_clearly_slower(latency) else "plain")
+
+
+def _client(client: ClientRecord, report: Report) -> str:
+    options = client.model_dump(include={"dtype", "device", "model_file_name"}, exclude_none=True)
+    listed = ", ".join(f'{key}: "{value}"' for key, value in options.items())
+    text = f"{{ {listed} }} in transformers.js"
+    if report.written and not report.folder:
+        text += f", which looks for onnx/model{client.suffix}.onnx"
+    return f"{text}. {client.note}".rstrip()
 
 
 def _duration(ms: float) -> str:

@@ -49,6 +49,8 @@ def _fitness(report: Report) -> tuple[str, Tone]:
         reservations.append(
             "Check the program's answers with `quantcli replay` before you ship it."
         )
+    if report.client and not reservations:
+        return "Fit to ship as far as this CPU shows: it was never run in a browser.", "warn"
     if target := _target_not_run(report):
         if not reservations:
             return (
