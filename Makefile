@@ -37,6 +37,7 @@ bench-scaling: .venv/installed
 
 check-targets: .venv/installed $(COMPILERS)/installed
 	$(COMPILERS)/bin/python -m benchmarks.compilers $(BIN)/quantcli
+	$(BIN)/python -m benchmarks.web "$(MODELS)"
 
 .venv/installed: pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "quantcli needs Python 3.11 or newer: make PYTHON=python3.11")'

@@ -12,7 +12,7 @@ from onnx_ir.passes.common import InlinePass
 
 from quantcli.evaluate.record import Kernel, KernelRecord, LayerKernel
 from quantcli.graph import maps
-from quantcli.graph.edit import is_op, operand
+from quantcli.graph.edit import is_decoder, is_op, operand
 from quantcli.graph.layers import KINDS, Layer, constant_origins, kernel_of, weighted_layers
 
 _LOOKUPS = ("EmbedLayerNormalization", "RotaryEmbedding", "GroupQueryAttention")
@@ -66,7 +66,7 @@ def _other_weights(model: ir.Model, layers: list[Layer]) -> int:
     known, read = set[ir.Value](), set[ir.Value]()
     for node in model.graph.all_nodes():
         given = {origins[value].stored for value in node.inputs if value in origins}
-        if node in nodes or node.metadata_props.keys() & {"quantcli.table"} or _looks_up(node):
+        if node in nodes or is_decoder(node) or _looks_up(node):
             known |= given
         elif node.outputs[0] not in origins:
             read |= given

@@ -11,6 +11,13 @@ from quantcli.numerics.arrays import Array
 
 # That of onnxruntime's own operators.
 RUNTIME_DOMAIN = "com.microsoft"
+# In the metadata of each node that decodes a table, where it also keeps fusion away. The value
+# versions the layout.
+DECODER_MARK = {"quantcli.table": "1"}
+
+
+def is_decoder(node: ir.Node) -> bool:
+    return DECODER_MARK.keys() <= node.metadata_props.keys()
 
 
 def is_constant(value: ir.Value | None) -> bool:

@@ -1,5 +1,8 @@
 """Moving a model to a newer standard operator set, with ONNX's converter."""
 
+import math
+
+import numpy as np
 import onnx
 import onnx_ir as ir
 from onnx_ir.passes.common import InlinePass, LiftConstantsToInitializersPass
@@ -19,6 +22,9 @@ from quantcli.system.errors import ModelError
 
 _SOFTMAXES = ("Softmax", "LogSoftmax", "Hardmax")
 _CHANNEL_GAINS_FROM = 21
+# The last opset of IR version 8, and the operators that ONNX's converter rewrites from there to 20.
+OLD_OPSET, _GELU_FROM = 18, 20
+_CHANGED_WITH_GELU = ("GridSample", "DFT")
 # Before this IR version, every initializer had to be a graph input.
 FREE_INITIALIZERS = 4
 # The IR version that brought each element type, and those numbered after it.
@@ -63,6 +69,43 @@ def raise_opset(model: ir.Model, version: int) -> ir.Model:
     needed = onnx.helper.find_min_ir_version_for([onnx.helper.make_opsetid("", version)])
     result.ir_version = max(model.ir_version, needed)
     return result
+
+
+def without_gelu(model: ir.Model) -> None:
+    """Go back to opset 18, in a model that came from there and was raised to 20 only for Gelu.
+
+    onnxruntime fuses the spelled-out form again, and its older releases load no newer opset.
+    """
+    nodes = list(model.graph.all_nodes())
+    if opset(model) != _GELU_FROM or any(is_op(node, *_CHANGED_WITH_GELU) for node in nodes):
+        return
+    editor = Editor(model)
+    for node in (node for node in nodes if is_op(node, "Gelu")):
+        editor.take_over(node.outputs[0], _spelled_gelu(editor, node))
+    remove_unused(model)
+    for graph in model.graphs():
+        if "" in graph.opset_imports:
+            graph.opset_imports[""] = OLD_OPSET
+
+
+def _spelled_gelu(editor: Editor, gelu: ir.Node) -> ir.Value:
+    x = gelu.inputs[0]
+    assert x is not None
+    dtype = (x.dtype or gelu.outputs[0].dtype or ir.DataType.FLOAT).numpy()
+
+    def op(op_type: str, *given: ir.Value | float) -> ir.Value:
+        inputs = [
+            editor.constant(np.array(each, dtype), "gelu") if isinstance(each, float) else each
+            for each in given
+        ]
+        return editor.before(gelu, op_type, inputs, f"{gelu.name}_{op_type}")
+
+    if attribute(gelu, "approximate", "none") == "tanh":
+        cubic = op("Add", x, op("Mul", op("Pow", x, 3.0), 0.044715))
+        gate = op("Add", op("Tanh", op("Mul", cubic, math.sqrt(2 / math.pi))), 1.0)
+        return op("Mul", op("Mul", x, 0.5), gate)
+    gate = op("Add", op("Erf", op("Div", x, math.sqrt(2))), 1.0)
+    return op("Mul", op("Mul", x, gate), 0.5)
 
 
 def lowest_ir_version(model: ir.Model) -> int:

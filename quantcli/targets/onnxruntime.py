@@ -256,6 +256,7 @@ ANY_CPU = Target(
         _keep_silu_whole,
         _halve_block_scales,
     ),
+    spells_gelu=True,
     late_rules=("prelu",),
 )
 

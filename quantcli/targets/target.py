@@ -118,6 +118,8 @@ class Target:
     opset: int = 13
     # Fusion raises the opset no further, unless the config says so.
     max_opset: int | None = None
+    # It fuses a Gelu by itself, so that one is no reason for a newer opset.
+    spells_gelu: bool = False
     lowerings: tuple[Callable[[ir.Model], None], ...] = ()
     final_passes: tuple[FinalPass, ...] = ()
     # The rules of fusion that are applied to the quantized graph, after those.

@@ -21,9 +21,9 @@ from quantcli.targets.target import Client, Target, Variant
 
 _UNTIMED = "this CPU's time says little about a browser's"
 _ON_CPU = ANY_CPU.schemes
-# Smaller blocks are more exact, and larger ones take less room. 8 bits are exact enough anyway.
+# Published models have blocks of 32, so those are the best tried.
 _FOUR_BITS = replace(ANY_CPU.dense_schemes[W4], block_sizes=(32, 16, 64, 128, 256))
-_EIGHT_BITS = replace(ANY_CPU.dense_schemes[W8], block_sizes=(128, 64, 32, 16, 256), scale_bytes=2)
+_EIGHT_BITS = replace(ANY_CPU.dense_schemes[W8], block_sizes=_FOUR_BITS.block_sizes, scale_bytes=2)
 
 
 def _pack_products(editor: edit.Editor, _: Mapping[str, bool | None]) -> None:
@@ -70,6 +70,15 @@ def _pack_products(editor: edit.Editor, _: Mapping[str, bool | None]) -> None:
     storage.spill(editor.model)
 
 
+def _widen_stored_halves(editor: edit.Editor, _: Mapping[str, bool | None]) -> None:
+    """Not every GPU has float16, so a table's decoder looks its scales up after the cast."""
+    for node in list(editor.model.graph.all_nodes()):
+        stored = node.inputs[0] if edit.is_op(node, "Gather", "GatherElements") else None
+        if stored and edit.is_decoder(node) and stored.dtype == ir.DataType.FLOAT16:
+            wide = editor.before(node, "Cast", [stored], f"{stored.name}_32", to=ir.DataType.FLOAT)
+            node.replace_input_with(0, wide)
+
+
 def _multiply_packed(editor: edit.Editor, node: ir.Node, inputs: list[ir.Value | None]) -> None:
     """The node keeps its name. A Gemm has no attributes by now, but it may have a bias."""
     if (bias := edit.operand(node, 2)) is not None:
@@ -85,12 +94,12 @@ def _multiply_packed(editor: edit.Editor, node: ir.Node, inputs: list[ir.Value |
 
 
 # It keeps the pair bound, since under Node the same file runs on onnxruntime's own x86 kernels.
-# Opset 18 is the last that onnxruntime-web 1.14 knows, which transformers.js 2 pins.
+# Without Gelu it ends at opset 18, the last that transformers.js 2 can load.
 _WASM = replace(
     ANY_CPU,
     schemes={scheme: kernel for scheme, kernel in _ON_CPU.items() if kernel.kind != "simulated"},
     dense_schemes={},
-    max_opset=18,
+    max_opset=20,
     untimed=_UNTIMED,
 )
 _WEBGPU = Target(
@@ -107,7 +116,7 @@ _WEBGPU = Target(
     tables="packed",
     max_opset=21,
     untimed=_UNTIMED,
-    final_passes=(_pack_products,),
+    final_passes=(_pack_products, _widen_stored_halves),
 )
 
 _IN_WASM = "In WebAssembly, 4 bits take about twice the time of float."

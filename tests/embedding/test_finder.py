@@ -5,10 +5,10 @@ import onnx
 import pytest
 
 from quantcli.fusion.prepare import prepare
+from quantcli.graph.edit import is_decoder
 from quantcli.graph.opset import raise_opset
 from quantcli.quantize.embedding.finder import find_tables, table_names
 from quantcli.quantize.embedding.pipeline import with_lookups_first
-from quantcli.quantize.embedding.writer import is_decoder
 from tests.embedding.tables import compress, gaussian, largest_float, lookup
 from tests.nets import Net, as_proto, assert_same, describe, run, uniform, worst_sqnr_db
 

@@ -7,12 +7,11 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
-from quantcli.graph.edit import attribute, is_constant, is_op
+from quantcli.graph.edit import attribute, is_constant, is_decoder, is_op
 from quantcli.numerics.arrays import Array
 from quantcli.quantize.embedding import readers as read
 from quantcli.quantize.embedding.record import Kind, Skipped
 from quantcli.quantize.embedding.table import Reader, Table
-from quantcli.quantize.embedding.writer import is_decoder
 
 # Below these a decoder outweighs the saving, and the constant is more likely a schedule or a
 # handful of type vectors than something learned for each token.

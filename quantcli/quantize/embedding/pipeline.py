@@ -14,14 +14,14 @@ from quantcli.evaluate.gates import limits_drift
 from quantcli.evaluate.job import Draft, Job
 from quantcli.evaluate.record import Verdict
 from quantcli.fusion.prepare import prepare
-from quantcli.graph.edit import Editor, remove_unused
+from quantcli.graph.edit import Editor, is_decoder, remove_unused
 from quantcli.graph.opset import raise_opset
 from quantcli.model.layout import WHOLE
 from quantcli.quantize.embedding.codecs import uses_block_size
 from quantcli.quantize.embedding.finder import find_tables, table_names
 from quantcli.quantize.embedding.record import EmbeddingRecord, Skipped
 from quantcli.quantize.embedding.table import Reader, Table
-from quantcli.quantize.embedding.writer import MIN_OPSET, Writer, is_decoder
+from quantcli.quantize.embedding.writer import MIN_OPSET, Writer
 from quantcli.quantize.emit.graph import emit_tables
 from quantcli.quantize.plan.plan import Plan
 from quantcli.quantize.plan.planner import plan_tables

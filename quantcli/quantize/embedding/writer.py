@@ -7,19 +7,12 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from quantcli.graph.edit import Editor, opset
+from quantcli.graph.edit import DECODER_MARK, Editor, opset
 from quantcli.numerics.arrays import Array
 
 # Negative ids and axes, Round, and Clip with inputs.
 MIN_OPSET = 11
-# In each decoder node's metadata, where it also keeps fusion away. The value versions the layout.
-_MARK = {"quantcli.table": "1"}
 _AXES_BECAME_INPUT = {"Squeeze": 13, "Unsqueeze": 13, "ReduceSum": 13, "ReduceMax": 18}
-
-
-def is_decoder(node: ir.Node) -> bool:
-    """Whether a `Writer` made this node."""
-    return _MARK.keys() <= node.metadata_props.keys()
 
 
 @dataclass(frozen=True)
@@ -41,7 +34,7 @@ class Writer:
         node = self.editor.node(op_type, operands, stem, domain, **attributes)
         if domain:
             self.editor.model.opset_imports.setdefault(domain, 1)
-        node.metadata_props.update(_MARK)
+        node.metadata_props.update(DECODER_MARK)
         self.anchor.prepend(node)
         return node.outputs[0]
 

@@ -13,6 +13,7 @@ import onnx_ir as ir
 from quantcli.graph import edit
 from quantcli.graph.activations import is_angle, spectrum_reader
 from quantcli.graph.layers import constant_origins, read_layer
+from quantcli.graph.symbols import dimensions
 
 _FLOAT = ir.DataType.FLOAT
 _COUNTS, _ANGLES = "it works out a count or a position", "it works out an angle"
@@ -104,13 +105,21 @@ class Chains:
             origin = self._origins.get(node.inputs[0]) if node.inputs[0] else None
             is_learned = origin is not None and origin.size >= _SMALLEST_TABLE
         else:
-            is_learned = read_layer(node, self._origins) is not None
+            is_learned = read_layer(node, self._origins) is not None and not _is_outer_product(node)
         output = node.outputs[0]
         return is_learned and not (is_angle(output) or spectrum_reader(output) == "Log")
 
 
 def _is_float(value: ir.Value | None) -> bool:
     return value is not None and value.dtype == _FLOAT
+
+
+def _is_outer_product(node: ir.Node) -> bool:
+    """As of positions with frequencies."""
+    if not edit.is_op(node, "MatMul"):
+        return False
+    first, second = (dimensions(value) or [] for value in node.inputs)
+    return first[-1:] == [1] or second[-2:-1] == [1]
 
 
 def _branches(node: ir.Node) -> Iterable[ir.Graph]:

@@ -7,12 +7,11 @@ from dataclasses import replace
 import onnx_ir as ir
 
 from quantcli.graph.activations import absorbed_clamp
-from quantcli.graph.edit import is_op, subgraphs
+from quantcli.graph.edit import is_decoder, is_op, subgraphs
 from quantcli.graph.layers import KINDS, constant_origins, kernel_of
 from quantcli.quantize.embedding.record import Skipped
 from quantcli.quantize.embedding.split import head_input
 from quantcli.quantize.embedding.table import POOL_BLOCK, Table
-from quantcli.quantize.embedding.writer import is_decoder
 from quantcli.quantize.plan.choices import WEIGHTLESS, Choice, choose, lookup, static_format
 from quantcli.quantize.plan.plan import ActivationFormat, LayerPlan, Plan, TablePlan
 from quantcli.quantize.plan.quantizers import QuantizerTable
@@ -248,6 +247,8 @@ def _packed(table: Table, own: NodeSettings, target: Target) -> Table:
     """In the blocks of a layer of its width. Where none fits, a head decodes it at load."""
     scheme = Scheme(own.scheme.weight_bits)
     sizes = {**target.schemes, **target.dense_schemes}[scheme].block_sizes
+    if scheme.weight_bits == 4 and not table.tied:
+        sizes = tuple(sorted(sizes))  # to make up for even levels, where a codebook would be used
     fitting = (x for x in ([own.block_size] if own.block_size else sizes) if table.width % x == 0)
     return replace(table, packed_block=None if table.flat else next(fitting, None), float_head=True)
 

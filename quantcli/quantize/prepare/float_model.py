@@ -17,7 +17,8 @@ from quantcli.fusion.prepare import prepare
 from quantcli.fusion.record import Check, FusionRecord
 from quantcli.fusion.rules import selected
 from quantcli.graph.edit import is_op, opset
-from quantcli.graph.opset import raise_opset
+from quantcli.graph.opset import OLD_OPSET, raise_opset, without_gelu
+from quantcli.quantize.embedding.finder import find_tables
 from quantcli.quantize.plan.plan import PER_CHANNEL_OPSET
 from quantcli.quantize.prepare import float16
 from quantcli.quantize.prepare.attention import unpack_attention
@@ -47,6 +48,7 @@ class FloatModel:
         self._is_fitted = is_fitted
         self._config, self.halves = job.config, float16.Originals()
         self.target = target_of(job.config)
+        self._first_opset = opset(job.source.model)
         with step("Preparing the model"):
             prepared = prepare(job.source.model, fold=False)
             prepared, too_old = to_standard(prepared), None
@@ -81,7 +83,8 @@ class FloatModel:
     def _fuse(self, prepared: ir.Model) -> tuple[ir.Model, FusionRecord]:
         """An excluded node is not merged into a layer, unless a wildcard excludes them both.
 
-        Any other node that it becomes a part of is excluded in its place.
+        Any other node that it becomes a part of is excluded in its place. And nothing is folded
+        into a head that holds a copy of a table, since the two are to share their codes.
         """
         self.unfolded: set[str] = set()
         settings = self._config.fusion
@@ -90,8 +93,9 @@ class FloatModel:
             "max_opset": settings.max_opset or self.target.max_opset,
         }
         settings = settings.model_copy(update=update)
+        heads, untied = _tied_heads(prepared), set[str]()
         while True:
-            keep_out_of_fusion(prepared, self.unfolded)
+            keep_out_of_fusion(prepared, self.unfolded | untied)
             fused, record = verified(self._reference, prepared, settings, self._lower)
             self._heirs, self._layers = self._last_heirs, layer_names(fused)
             merged = {
@@ -101,8 +105,10 @@ class FloatModel:
                 if exact(name) in self._config.exclude or not self._exclusion(heir)
             }
             into_layers = {name for name, heir in merged.items() if heir in self._layers}
-            if into_layers <= self.unfolded:
+            lost = heads and (heads & self._layers) - _tied_heads(fused)
+            if into_layers <= self.unfolded and lost <= untied:
                 break
+            untied |= lost
             self.unfolded |= into_layers
         self.exclusions: Edits = {
             heir: {"float_reason": self._exclusion(name)} for name, heir in merged.items()
@@ -140,6 +146,8 @@ class FloatModel:
 
     def finished(self, quantized: ir.Model) -> ir.Model:
         """With those of the target's late rules that the config has not switched off."""
+        if self.target.spells_gelu and self._first_opset <= OLD_OPSET:
+            without_gelu(quantized)
         rules = [x for x in selected(self._config.fusion) if x.name in self.target.late_rules]
         anchors = [anchor for rule in rules for anchor in rule.anchors]
         if not any(is_op(node, *anchors) for node in quantized.graph.all_nodes()):
@@ -178,3 +186,7 @@ class FloatModel:
             yield f"Weights are stored in 8 bits, but all layers compute in float. {self._too_old}"
         if self._widened:
             yield "The model keeps its float16 inputs and outputs, but now computes in float32."
+
+
+def _tied_heads(model: ir.Model) -> set[str]:
+    return {head.node.name or "" for table in find_tables(model)[0] for head in table.tied}
