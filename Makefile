@@ -8,7 +8,7 @@ COMPILERS := .venv/compilers
 MODELS ?= sample_models
 BENCH_FLAGS ?=
 
-.PHONY: demo test lint bench bench-language bench-scaling check-targets
+.PHONY: demo test lint bench bench-language bench-scaling check-targets pictures
 
 demo: .venv/installed
 	$(BIN)/quantcli calibrate sample_models/lenet/model.onnx --data sample_models/lenet/calib.npz \
@@ -38,6 +38,9 @@ bench-scaling: .venv/installed
 check-targets: .venv/installed $(COMPILERS)/installed
 	$(COMPILERS)/bin/python -m benchmarks.compilers $(BIN)/quantcli
 	$(BIN)/python -m benchmarks.web "$(MODELS)"
+
+pictures: .venv/installed
+	$(BIN)/python -m docs.images.make
 
 .venv/installed: pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "quantcli needs Python 3.11 or newer: make PYTHON=python3.11")'

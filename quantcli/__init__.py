@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from quantcli.config.loader import load_config
     from quantcli.config.schema import Config
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "Config",
     "ConfigError",

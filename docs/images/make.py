@@ -1,4 +1,4 @@
-"""Make the README's pictures from a real run. From the root: `python -m docs.images.make`."""
+"""Make the README's pictures from a real run. `make pictures` runs this."""
 
 import io
 import shlex

@@ -6,14 +6,17 @@ from typing import Any
 import click
 
 from quantcli.cli import options
+from quantcli.cli.help import GroupedCommand
 from quantcli.cli.run import run
 
 
 @click.command(
     "calibrate",
+    cls=GroupedCommand,
     epilog=options.example(
         "quantcli calibrate model.onnx --data samples/ -o model.int8.onnx",
         "quantcli calibrate model.onnx --data samples/ -o model.int8.onnx --min-sqnr 30 --tune",
+        "quantcli calibrate hf://Xenova/all-MiniLM-L6-v2 --data calib.txt --target web -o site",
     ),
 )
 @options.model
@@ -22,10 +25,10 @@ from quantcli.cli.run import run
 @click.option(
     "--eval-data",
     type=click.Path(readable=False),
-    help="Samples to measure drift on.  [default: an eighth of --data]",
+    help="Samples to measure drift on.  [default: a part of --data]",
 )
-@click.option("--bits", metavar="4|8|16|float", help="Of weights and activations.  [default: 8]")
-@click.option("--activation-bits", type=int, metavar="N", help="Of activations alone.")
+@click.option("--bits", metavar="4|8|16|float", help="The width of weights and activations.")
+@click.option("--activation-bits", type=int, metavar="N", help="The width of activations alone.")
 @click.option("--float16", is_flag=True, help="Convert what is not quantized to float16.")
 @options.shape
 @click.option("--weight-only", is_flag=True, help="Leave activations in float.")
@@ -34,7 +37,7 @@ from quantcli.cli.run import run
 @click.option(
     "--observer",
     metavar="NAME",
-    help="abs_max, min_max, avg, percentile, entropy, mse or pact.  [default: auto]",
+    help="How to choose ranges: abs_max, min_max, avg, percentile, entropy, mse or pact.",
 )
 @click.option(
     "--effort",
@@ -49,7 +52,22 @@ from quantcli.cli.run import run
 @options.keep_failed
 @options.shared
 def calibrate(model: Path, data: str | None, output: Path, tune: bool, **flags: Any) -> None:
-    """Quantize weights and activations, and measure what that costs."""
+    """Quantize weights and activations, and measure what that costs.
+
+    \b
+    MODEL is one of:
+      an .onnx file
+      an exporter's folder, such as a language model's or an encoder's with its decoder
+      hf://OWNER/NAME, a model on the Hugging Face Hub
+      a recording from `quantcli record`, which brings its own data
+
+    \b
+    The data is about a hundred real inputs, as one of:
+      arrays in .npz or .npy files
+      a folder of pictures, or of .wav or .flac sounds
+      text in a .txt, .csv, .tsv or .jsonl file
+      file.py:function, your own code that yields the inputs
+    """
     activations, weight_only = flags.pop("activation_bits"), flags.pop("weight_only")
     if activations is not None and weight_only:
         raise click.UsageError(
@@ -67,6 +85,7 @@ def calibrate(model: Path, data: str | None, output: Path, tune: bool, **flags: 
 
 @click.command(
     "quant-embedding",
+    cls=GroupedCommand,
     epilog=options.example(
         "quantcli quant-embedding model.onnx -o small.onnx",
         "quantcli quant-embedding model.onnx -o small.onnx --bits 4 --data eval.npz",
@@ -108,6 +127,7 @@ def _names(_: click.Context, __: click.Parameter, given: tuple[str, ...]) -> lis
 
 @click.command(
     "fuse",
+    cls=GroupedCommand,
     epilog=options.example(
         "quantcli fuse model.onnx -o fused.onnx",
         "quantcli fuse model.onnx --dry-run --disable gelu,layer_norm",
@@ -146,6 +166,7 @@ def fuse(model: Path, output: Path | None, **flags: Any) -> None:
 
 @click.command(
     "compare",
+    cls=GroupedCommand,
     epilog=options.example(
         "quantcli compare model.onnx model.int8.onnx --data eval/ --min-sqnr 20"
     ),

@@ -11,7 +11,7 @@ from quantcli.reports.blocks import visible
 from quantcli.system.errors import InputError
 from quantcli.system.files import check_writable, settled, write_atomic
 
-_CONFIGURED = ("calibrate", "quant-embedding", "fuse", "compare")
+_CONFIGURED = ("calibrate", "quant-embedding", "fuse", "compare", "replay")
 
 
 @click.group(

@@ -43,9 +43,13 @@ def data(help: str, required: bool = False) -> Callable[[F], F]:
 
 model = click.argument("model", type=PATH)
 output = click.option(
-    "-o", "--output", type=PATH, metavar="PATH", required=True, help="Where to write the model."
+    "-o", "--output", type=PATH, metavar="PATH", required=True, help="The file or folder to write."
 )
-target = click.option("--target", metavar="NAME", help=f"{', '.join(TARGETS)}.  [default: ort-cpu]")
+target = click.option(
+    "--target",
+    metavar="NAME",
+    help=f"The runtime that will serve it: {', '.join(TARGETS)}.  [default: ort-cpu]",
+)
 
 
 def _pairs(_: click.Context, flag: click.Parameter, given: tuple[str, ...]) -> dict[str, str]:
@@ -81,7 +85,7 @@ verbosity = _stacked(
         "--verbose",
         is_flag=True,
         callback=_note_verbose,
-        help="List every layer, and show the traceback of a fault.",
+        help="Show every layer and detail, and the traceback of a fault.",
     ),
 )
 reports = click.option(
@@ -116,7 +120,7 @@ running = _stacked(
         metavar="NAME",
         multiple=True,
         callback=lambda _, __, given: given or None,
-        help="A graph to take, if a folder has variants. Repeatable.",
+        help="A graph to take, if a folder has several. Repeatable.",
     ),
     click.option("--threads", type=int, metavar="N", help="Threads to use.  [default: all cores]"),
     click.option("--provider", metavar="NAME", help="onnxruntime's provider.  [default: CPU]"),
@@ -134,16 +138,28 @@ running = _stacked(
 # Every flag here is taken care of by `run`.
 shared = _stacked(
     config,
-    click.option("--min-sqnr", type=float, metavar="DB", help="Fail if an output is under this."),
+    click.option(
+        "--min-sqnr",
+        type=float,
+        metavar="DB",
+        help="Fail if an output's signal-to-noise ratio is under this.",
+    ),
     min_agreement,
-    click.option("--task", metavar="NAME", help=f"{', '.join(TASKS)}.  [default: auto]"),
+    click.option(
+        "--task", metavar="NAME", help=f"What the model does: {', '.join(TASKS)}.  [default: auto]"
+    ),
     max_size,
     max_latency,
     baseline,
     click.option(
-        "--tokenizer", type=PATH, metavar="FILE", help="For text.  [default: beside the model]"
+        "--tokenizer",
+        type=PATH,
+        metavar="FILE",
+        help="The tokenizer.json for text.  [default: beside the model]",
     ),
-    click.option("--seed", type=int, metavar="N", help="For every random choice.  [default: 0]"),
+    click.option(
+        "--seed", type=int, metavar="N", help="The seed of every random choice.  [default: 0]"
+    ),
     show_samples,
     running,
 )

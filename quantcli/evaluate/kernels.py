@@ -54,10 +54,22 @@ def read_kernels(
         target=target,
         dynamic=_has_dynamic_scales(executed),
         layers=tuple(
-            LayerKernel(name=x.name, op_type=x.op_type, weights=x.weights, kernel=kernel)
+            LayerKernel(
+                name=x.name,
+                op_type=x.op_type,
+                weights=x.weights,
+                kernel=kernel,
+                at_load=kernel == "simulated" and _is_decoded_at_load(x),
+            )
             for x, kernel in kernels
         ),
     )
+
+
+def _is_decoded_at_load(layer: Layer) -> bool:
+    """The runtime folds a Cast and a Mul, but runs a DequantizeLinear on every call."""
+    weight = layer.node.inputs[layer.operand]
+    return weight is not None and is_op(weight.producer(), "Mul", "Cast")
 
 
 def _other_weights(model: ir.Model, layers: list[Layer]) -> int:

@@ -239,6 +239,8 @@ class LayerKernel(Record):
     weights: int
     kernel: Kernel
     """`simulated` has quantized weights and computes in float."""
+    at_load: bool = False
+    """For such a layer, whether the runtime decodes its weights once, and so has float's speed."""
 
 
 class KernelRecord(Record):

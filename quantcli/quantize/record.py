@@ -7,6 +7,12 @@ from quantcli.system.record import Record
 
 # The reason of a region that was moved off integer kernels for speed.
 NO_FASTER = "integers would be no faster, with the conversions around it"
+# How the reasons start of a node without weights, of one that float16 does not suit, and of the
+# small products that two of the methods add.
+WEIGHTLESS = "it multiplies two activations, and has no weight"
+IN_FLOAT32 = "in float32, as"
+OUTLIERS = "it takes outlier channels past the quantizer"
+ROTATES = "it spreads the peaks of single channels before the quantizer"
 
 
 class HistogramRecord(Record):
@@ -64,6 +70,11 @@ class FloatRecord(Record):
     name: str
     op_type: str
     reason: str
+
+    @property
+    def is_routine(self) -> bool:
+        """Whether it is usual, and leaves a user nothing to do."""
+        return self.reason.startswith((WEIGHTLESS, IN_FLOAT32, OUTLIERS, ROTATES))
 
 
 class MethodRecord(Record):

@@ -5,6 +5,8 @@ import numpy as np
 from quantcli.numerics.arithmetic import sqnr_db
 from quantcli.quantize.plan.plan import LayerPlan, Quantizer
 from quantcli.quantize.record import (
+    OUTLIERS,
+    ROTATES,
     ActivationRecord,
     FloatRecord,
     HistogramRecord,
@@ -15,7 +17,6 @@ from quantcli.quantize.solve.activations import SolvedQuantizer
 from quantcli.quantize.solve.solver import Solution, SolvedLayer
 
 _BINS = 64
-_ROTATES = "it spreads the peaks of single channels before the quantizer"
 
 
 def summarise(solution: Solution) -> tuple[tuple[LayerRecord, ...], tuple[ActivationRecord, ...]]:
@@ -38,13 +39,13 @@ def left_in_float(solution: Solution) -> tuple[FloatRecord, ...]:
         FloatRecord(
             name=f"{name}_outliers",
             op_type="MatMul",
-            reason=f"it takes {len(solved.outlier_weight)} outlier channels past the quantizer",
+            reason=f"{OUTLIERS}, {len(solved.outlier_weight)} of them",
         )
         for name, solved in solution.layers.items()
         if solved.outlier_weight is not None
     )
     rotations = (
-        FloatRecord(name=f"{readers[0].layer.name}_rotation", op_type="MatMul", reason=_ROTATES)
+        FloatRecord(name=f"{readers[0].layer.name}_rotation", op_type="MatMul", reason=ROTATES)
         for quantizer, readers in solution.plan.readers().items()
         if (transform := solution.quantizers[quantizer].transform) and transform.rotated_rank
     )

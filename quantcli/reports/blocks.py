@@ -1,7 +1,7 @@
 """The format-neutral pieces of a report. Every string in them is plain text."""
 
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal
 
@@ -28,7 +28,10 @@ class Note:
 
 @dataclass(frozen=True)
 class Facts:
+    """A brief report leaves out the rows whose labels are `minor`."""
+
     rows: Sequence[tuple[str, str | Cell]]
+    minor: Collection[str] = ()
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,14 @@ from quantcli.reports.views import (
     summary,
     task,
 )
-from quantcli.reports.views.verdict import last_line
+from quantcli.reports.views.verdict import headline, last_line
+
+# The facts that decide whether to ship come first, in this order. The minor ones are for -v.
+_LEADING = (
+    *("Agreement", "KL", "Perplexity", "Words", "Boxes", "Cosine", "Edits", "Sound"),
+    *("Size", "Speed", "Prefill", "Decode", "CPU time", "Memory", "Load with"),
+)
+_MINOR = ("Model", "Models", "Fitted on", "Schemes")
 
 
 @dataclass(frozen=True)
@@ -30,6 +37,8 @@ class Page:
     blocks: Sequence[Block]
     warnings: Sequence[Note] = ()
     details: Sequence[Block] = ()
+    # The verdict in a few words, for a format that gives the whole of it last.
+    headline: Note | None = None
 
 
 def title_of(report: Report) -> str:
@@ -63,10 +72,15 @@ def page_of(report: Report) -> Page:
     measured += task.blocks(report.task) if report.task and not report.program else []
     measured += generation.blocks(report.generation) if report.generation else []
     measured += drift.blocks(report.drift) if report.drift and not report.program else []
+    is_about_a_result = report.command != "inspect"
+    if is_about_a_result:
+        facts.sort(key=lambda row: _LEADING.index(row[0]) if row[0] in _LEADING else len(_LEADING))
+    lead = Facts(facts, _MINOR if is_about_a_result else ())
     return Page(
         title_of(report),
         last_line(report),
-        [Facts(facts), *measured, *gates.blocks(report.gates, report.changes), *work],
+        [lead, *measured, *gates.blocks(report.gates, report.changes), *work],
         [Note(text, "bad" if text in report.alerts else "warn") for text in report.warnings],
         details,
+        headline(report),
     )

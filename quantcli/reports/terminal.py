@@ -20,7 +20,7 @@ from quantcli.reports.views.gates import finding
 _STYLES = {"plain": "", "good": "green", "warn": "yellow", "bad": "red"}
 _GUTTER = "  "
 _LOG_WIDTH = 100
-_SHORTEST_NAME = 10
+_SHORTEST_NAME, _SHORTEST_PROSE = 32, 24
 _PROMPT_LINES = 1
 # The most rows of a table that can be cut short, and whether blank lines part the blocks.
 _LAYOUTS = ((None, True), (4, True), (3, True), (3, False), (2, False), (1, False))
@@ -92,6 +92,11 @@ def show_page(
 ) -> None:
     """The blocks, the `below` lines of `interject`, and the verdict: on a terminal, one screen."""
     verdict = list(_lines(page.verdict, target, verbose))
+    if page.headline:
+        facts, *others = page.blocks
+        assert isinstance(facts, Facts)
+        first = "Verdict", Cell(page.headline.text, tone=page.headline.tone)
+        page = replace(page, blocks=[replace(facts, rows=[first, *facts.rows]), *others])
     if verbose or not target.is_terminal:
         show_blocks([*page.blocks, *page.details] if verbose else page.blocks, target, verbose)
         target.print()
@@ -139,12 +144,13 @@ def _lines(block: Block, target: Console, verbose: bool) -> Iterator[Text]:
     if isinstance(block, Note):
         yield from _hanging(Text(), Cell(visible(block.text), tone=block.tone), target)
     elif isinstance(block, Facts):
-        labels = max((cell_len(visible(label)) for label, _ in block.rows), default=0)
-        for label, value in block.rows:
+        rows = [row for row in block.rows if verbose or row[0] not in block.minor]
+        labels = max((cell_len(visible(label)) for label, _ in rows), default=0)
+        for label, value in rows:
             start = Text.assemble((_padded(visible(label), labels, False), "bold"), _GUTTER)
             yield from _hanging(start, as_cell(value), target)
     elif isinstance(block, Table) and block.rows and (verbose or block.brief != 0):
-        yield from _table(block, target.width, verbose)
+        yield from _table(block, target, verbose)
 
 
 def _hanging(start: Text, cell: Cell, target: Console) -> Iterator[Text]:
@@ -156,7 +162,7 @@ def _hanging(start: Text, cell: Cell, target: Console) -> Iterator[Text]:
         start = Text(" " * start.cell_len)
 
 
-def _table(table: Table, width: int, verbose: bool) -> Iterator[Text]:
+def _table(table: Table, target: Console, verbose: bool) -> Iterator[Text]:
     shown, columns = (None, None) if verbose else (table.brief, table.brief_columns)
     header = [as_cell(column) for column in table.columns[:columns]]
     rows = [[as_cell(cell) for cell in row[:columns]] for row in table.rows[:shown]]
@@ -165,8 +171,7 @@ def _table(table: Table, width: int, verbose: bool) -> Iterator[Text]:
     ]
     right = [is_numeric(table, column) for column in range(len(header))]
     if not verbose:
-        excess = sum(widths) + len(_GUTTER) * len(widths) - width
-        widths[0] -= max(0, min(excess, widths[0] - _SHORTEST_NAME))
+        widths = _narrowed(table, widths, rows, target.width)
     title = Text(visible(table.title))
     title.stylize("bold")
     if len(rows) < len(table.rows):
@@ -175,12 +180,44 @@ def _table(table: Table, width: int, verbose: bool) -> Iterator[Text]:
     heading = _row(header, widths, right)
     heading.stylize("dim")
     yield heading
-    yield from (_row(row, widths, right) for row in rows)
+    for row in rows:
+        if len(widths) > 1 and cell_len((last := row[len(widths) - 1]).text) > widths[-1]:
+            start = _row(row, widths[:-1], right)
+            start.set_length(_width_of(widths[:-1]) + len(_GUTTER))
+            yield from _hanging(start, last, target)
+        else:
+            yield _row(row, widths, right)
+
+
+def _narrowed(
+    table: Table, widths: list[int], rows: Sequence[Sequence[Cell]], room: int
+) -> list[int]:
+    """Names give way first, as far as they stay apart. Then a reason wraps, or columns go."""
+    names = {as_cell(row[0]).text for row in table.rows}
+    excess = max(_width_of(widths) - room, 0)
+    widths[0] = max(widths[0] - excess, min(widths[0], _SHORTEST_NAME))
+    while any(_is_ambiguous(row[0].text, names, widths[0]) for row in rows):
+        widths[0] += 1
+    if len(widths) > 1 and widths[-1] > _SHORTEST_PROSE:
+        widths[-1] = max(widths[-1] - max(_width_of(widths) - room, 0), _SHORTEST_PROSE)
+    while table.brief_columns and len(widths) > 2 and _width_of(widths) > room:
+        widths.pop()
+    return widths
+
+
+def _width_of(widths: Sequence[int]) -> int:
+    return sum(widths) + len(_GUTTER) * len(widths)
+
+
+def _is_ambiguous(name: str, names: Iterable[str], width: int) -> bool:
+    short = _shortened(name, width)
+    end = short.removeprefix("...")
+    return short != name and any(other != name and other.endswith(end) for other in names)
 
 
 def _row(cells: Sequence[Cell], widths: Sequence[int], right: Sequence[bool]) -> Text:
     line = Text()
-    for cell, width, to_right in zip(cells, widths, right, strict=True):
+    for cell, width, to_right in zip(cells, widths, right, strict=False):
         line.append(_GUTTER)
         line.append(_padded(_shortened(cell.text, width), width, to_right), _STYLES[cell.tone])
     line.rstrip()

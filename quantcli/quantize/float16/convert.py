@@ -14,7 +14,7 @@ from quantcli.graph.shapes import infer_shapes
 from quantcli.quantize.float16.chains import Chains
 from quantcli.quantize.float16.forms import halved_ports, type_outputs
 from quantcli.quantize.float16.ranges import Ranges
-from quantcli.quantize.record import FloatRecord
+from quantcli.quantize.record import IN_FLOAT32, FloatRecord
 from quantcli.quantize.statistics.collect import Observing
 from quantcli.runtime.seeding import drawing
 
@@ -46,7 +46,7 @@ class Float16Graph:
         ranges = Ranges(model, dict.fromkeys(x for node in free for x in _floats(node)), observing)
         reasons = {node: exact.get(node) or _obstacle(node, version, ranges) for node in nodes}
         self.kept = tuple(
-            FloatRecord(name=node.name or "", op_type=node.op_type, reason=f"in float32, as {why}")
+            FloatRecord(name=node.name or "", op_type=node.op_type, reason=f"{IN_FLOAT32} {why}")
             for node, why in reasons.items()
             if why
         )

@@ -13,11 +13,11 @@ from quantcli.graph.layers.layer import QUANTIZED, Origin, is_weight
 from quantcli.graph.layers.stored import Lookup, Stored
 from quantcli.numerics.arithmetic import IntType
 from quantcli.quantize.plan.plan import ActivationFormat, WeightFormat
+from quantcli.quantize.record import WEIGHTLESS
 from quantcli.quantize.settings import NodeSettings
 from quantcli.targets.scheme import FLOAT, W8_AT_LOAD, Kernel, Scheme
 from quantcli.targets.target import Target
 
-WEIGHTLESS = "it multiplies two activations, and has no weight"
 _FILTER_BANK = "it is a filter bank before a Log, which would magnify the noise in quiet bands"
 _SPECTRUM = "it gives a spectrum, whose quiet bands one scale would crush"
 _ANGLES = "it gives angles for a Sin or Cos, where a small relative error is a large one in phase"

@@ -12,11 +12,11 @@ from quantcli.graph.layers import KINDS, constant_origins, kernel_of
 from quantcli.quantize.embedding.record import Skipped
 from quantcli.quantize.embedding.split import head_input
 from quantcli.quantize.embedding.table import POOL_BLOCK, Table
-from quantcli.quantize.plan.choices import WEIGHTLESS, Choice, choose, lookup, static_format
+from quantcli.quantize.plan.choices import Choice, choose, lookup, static_format
 from quantcli.quantize.plan.plan import ActivationFormat, LayerPlan, Plan, TablePlan
 from quantcli.quantize.plan.quantizers import QuantizerTable
 from quantcli.quantize.plan.twins import with_twins
-from quantcli.quantize.record import FloatRecord
+from quantcli.quantize.record import WEIGHTLESS, FloatRecord
 from quantcli.quantize.settings import NodeSettings, Settings
 from quantcli.runtime import taps
 from quantcli.system.errors import ConfigError

@@ -3,7 +3,6 @@
 import math
 from collections import Counter
 from collections.abc import Sequence
-from itertools import groupby
 
 from quantcli.evaluate.record import KernelRecord
 from quantcli.quantize.record import (
@@ -12,7 +11,6 @@ from quantcli.quantize.record import (
     AimRecord,
     CalibrationRecord,
     LayerRecord,
-    MethodRecord,
     RegionRecord,
     TuneRecord,
 )
@@ -29,7 +27,7 @@ from quantcli.reports.blocks import (
     share,
 )
 from quantcli.reports.views.drift import decibels
-from quantcli.reports.views.summary import KERNEL_NAMES
+from quantcli.reports.views.summary import kernel_name
 
 _BRIEF_ROWS = 5
 _BRIEF_FLOAT_ROWS = 3
@@ -52,10 +50,9 @@ def facts(record: CalibrationRecord) -> list[tuple[str, str | Cell]]:
         rows.append(("Schemes", ", ".join(f"{count} {scheme}" for scheme, count in schemes)))
     if record.aim and (told := _aim(record.aim, record.regions)):
         rows.append(("Aim", told))
-    by_graph = groupby(record.methods, lambda method: method.name.rpartition(": ")[0])
-    for graph, methods in by_graph:
-        listed = ", ".join(map(_method, methods))
-        rows.append(("Methods", f"{graph}: {listed}" if graph else listed))
+    used = (method.name.rpartition(": ")[2] for method in record.methods if method.kept)
+    if record.methods:
+        rows.append(("Methods", ", ".join(dict.fromkeys(used)).replace("_", " ") or "none helped"))
     return rows
 
 
@@ -63,40 +60,42 @@ def _aim(aim: AimRecord, regions: Sequence[RegionRecord]) -> str | None:
     """What was given up, and why; nothing, if the fastest model is all integer and was enough."""
     parts = []
     if slow := sum(region.reason == NO_FASTER for region in regions):
-        parts.append(f"float kernels for {counted(slow, 'layer')} where integers are no faster")
+        parts.append(f"Integers would be no faster in {counted(slow, 'layer')}.")
     if aim.fastest_db is not None:
-        price = (
-            f"about {aim.time_ratio - 1:.0%} more time" if aim.time_ratio >= 1.01 else "more room"
-        )
+        is_slower = aim.time_ratio >= 1.01
+        price = f"about {aim.time_ratio - 1:.0%} more time" if is_slower else "more room"
         parts.append(
-            f"{price} to get from {aim.fastest_db:.1f} to {aim.reached_db:.1f} dB, for an aim of "
-            f"{aim.aim_db:g}"
+            f"The fastest model had {aim.fastest_db:.1f} dB, under the aim of {aim.aim_db:g}. "
+            f"This one has {aim.reached_db:.1f} dB, for {price}."
         )
     elif aim.reached_db < aim.aim_db:
-        parts.append(f"{aim.reached_db:.1f} dB for an aim of {aim.aim_db:g}, as the limits allow")
-    if not parts:
-        return None
-    return f"took {', and '.join(parts)}. --bits 8 keeps 8-bit integers throughout."
+        parts.append(
+            f"It has {aim.reached_db:.1f} dB. The aim of {aim.aim_db:g} would take too much time "
+            "or room."
+        )
+    return " ".join([*parts, "For integers throughout, add --bits 8."]) if parts else None
 
 
 def blocks(record: CalibrationRecord, kernels: KernelRecord | None) -> list[Block]:
     """Layers with the most error first."""
-    kernel_of = {x.name: KERNEL_NAMES[x.kernel] for x in kernels.layers} if kernels else {}
+    kernel_of = {x.name: kernel_name(x) for x in kernels.layers} if kernels else {}
     layers = sorted(record.layers, key=lambda layer: layer.sqnr_db)
     ports = [port for layer in record.layers for port in (layer.input, layer.output) if port]
     tensors = {tensor.name: tensor for tensor in (*ports, *record.activations)}
     activations = sorted(tensors.values(), key=lambda tensor: tensor.sqnr_db)
+    routine = [layer for layer in record.left_in_float if layer.is_routine]
+    notable = [layer for layer in record.left_in_float if not layer.is_routine]
     return [
         Profile("Error by depth", [(layer.name, layer.sqnr_db) for layer in record.layers]),
         _layers(layers, kernel_of, _BRIEF_FLOAT_ROWS if record.tune else _BRIEF_ROWS),
         Table(
             "Left in float",
             ["layer", "type", "reason"],
-            [[layer.name, layer.op_type, layer.reason] for layer in record.left_in_float],
-            _BRIEF_FLOAT_ROWS,
+            [[layer.name, layer.op_type, layer.reason] for layer in (*notable, *routine)],
+            min(_BRIEF_FLOAT_ROWS, len(notable)),
         ),
         _alphas(activations),
-        *_regions(record.regions),
+        *_regions(record.regions, _BRIEF_FLOAT_ROWS if record.tune else 0),
         *([_tuning(record.tune)] if record.tune else ()),
         Table(
             "Methods",
@@ -115,13 +114,6 @@ def blocks(record: CalibrationRecord, kernels: KernelRecord | None) -> list[Bloc
         Histograms("Activations and their chosen ranges", [_histogram(t) for t in activations]),
         _activations(activations),
     ]
-
-
-def _method(method: MethodRecord) -> str:
-    name = method.name.rpartition(": ")[2].replace("_", " ")
-    if not method.kept:
-        return f"{name} dropped"
-    return name if method.gain_db is None else f"{name} {method.gain_db:+z.1f} dB"
 
 
 def _layers(layers: list[LayerRecord], kernel_of: dict[str, str], brief: int) -> Table:
@@ -194,8 +186,8 @@ def _histogram(tensor: ActivationRecord) -> Histogram:
     )
 
 
-def _regions(regions: Sequence[RegionRecord]) -> list[Block]:
-    """The brief report has those that the allocator changed, the most sensitive first."""
+def _regions(regions: Sequence[RegionRecord], brief: int) -> list[Block]:
+    """The most sensitive come first. A brief report has so many of those that were changed."""
     ranked = sorted(regions, key=lambda x: -math.inf if x.alone_db is None else x.alone_db)
     columns = ["layer", "scheme", "reason", "output dB with it alone"]
 
@@ -207,7 +199,7 @@ def _regions(regions: Sequence[RegionRecord]) -> list[Block]:
         ]
 
     return [
-        Table("Schemes that were changed", columns, rows(True), _BRIEF_FLOAT_ROWS, 3),
+        Table("Schemes that were changed", columns, rows(True), brief, 3),
         Table("Other schemes", columns, rows(False), brief=0),
     ]
 

@@ -15,7 +15,7 @@ from quantcli.reports.blocks import (
 )
 from quantcli.reports.views.calibration import scales
 from quantcli.reports.views.drift import decibels
-from quantcli.reports.views.summary import KERNEL_NAMES
+from quantcli.reports.views.summary import kernel_name
 
 _BRIEF_ROWS = 5
 _BRIEF_FLOAT_ROWS = 3
@@ -67,7 +67,7 @@ def quantization(record: InspectionRecord, kernels: KernelRecord | None) -> list
     observed = sorted((q for q in record.activations if q.observed), key=_error)
     return [
         Profile("Error by depth", depths),
-        _layers(record, {layer.name: KERNEL_NAMES[layer.kernel] for layer in layers}),
+        _layers(record, {layer.name: kernel_name(layer) for layer in layers}),
         Table("Left in float", ["layer", "type", "weights"], in_float, _BRIEF_FLOAT_ROWS),
         Histograms(
             "Activations and their chosen ranges", [*filter(None, map(_histogram, observed))]

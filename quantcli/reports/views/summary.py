@@ -4,16 +4,10 @@ from collections import Counter
 
 from quantcli.api.report import ClientRecord, Report
 from quantcli.evaluate.latency import is_clearly_slower
-from quantcli.evaluate.record import KernelRecord, LatencyRecord
+from quantcli.evaluate.record import KernelRecord, LatencyRecord, LayerKernel
 from quantcli.reports.blocks import Cell, counted, size
 
 _FILES_SHOWN = 6
-KERNEL_NAMES = {
-    "integer": "integer",
-    "weight_only": "weight-only",
-    "simulated": "simulated",
-    "float": "float",
-}
 
 
 def facts(report: Report) -> list[tuple[str, str | Cell]]:
@@ -34,9 +28,9 @@ def facts(report: Report) -> list[tuple[str, str | Cell]]:
     if after and after.opset and before.opset and after.opset > before.opset:
         rows.append(("Opset", f"raised from {before.opset} to {after.opset}"))
     if report.latency and not report.program:
-        rows.append(("Latency", latency_cell(report.latency)))
+        rows.append(("Speed", latency_cell(report.latency)))
     if report.untimed:
-        rows.append(("Latency", f"not timed, since {report.untimed}"))
+        rows.append(("Speed", f"not timed, since {report.untimed}"))
     if report.client:
         rows.append(("Load with", _client(report.client, report)))
     rows += [("Data", " ".join(report.preprocessing))] if report.preprocessing else []
@@ -53,11 +47,9 @@ def facts(report: Report) -> list[tuple[str, str | Cell]]:
 
 
 def latency_cell(latency: LatencyRecord) -> Cell:
-    text = f"{_duration(latency.before_ms)} -> {_duration(latency.after_ms)}"
-    text += f" ({latency.ratio:.2f} of the original's"
-    if latency.spread:
-        text += ", {:.2f} to {:.2f}".format(*latency.spread)
-    text += f"; {latency.note})" if latency.note else ")"
+    text = f"{1 / latency.ratio:.2f} times the original's: {_duration(latency.before_ms)} -> "
+    text += f"{_duration(latency.after_ms)}, or {latency.ratio:.2f} of its time"
+    text += f" ({latency.note})" if latency.note else ""
     return Cell(text, tone="warn" if is_clearly_slower(latency) else "plain")
 
 
@@ -79,12 +71,18 @@ def _is_about_kernels(report: Report, kernels: KernelRecord) -> bool:
     return quantized or report.command not in ("fuse", "quant-embedding")
 
 
+def kernel_name(layer: LayerKernel) -> str:
+    return "decoded" if layer.at_load else layer.kernel.replace("_", "-")
+
+
 def _kernels(kernels: KernelRecord) -> Cell:
-    counts = Counter(layer.kernel for layer in kernels.layers)
+    counts = Counter(kernel_name(layer) for layer in kernels.layers)
     text = f"{kernels.integer_layers} of {counted(len(kernels.layers), 'layer')} on integer kernels"
     text += f" ({kernels.integer_share or 0:.1%} of weights)"
-    if counts["weight_only"]:
-        text += f", {counts['weight_only']} weight-only"
+    if counts["weight-only"]:
+        text += f", {counts['weight-only']} weight-only"
+    if counts["decoded"]:
+        text += f", {counts['decoded']} decoded to float at load"
     if counts["simulated"]:
         text += f", {counts['simulated']} simulated in float"
     if kernels.target:

@@ -24,6 +24,11 @@ def last_line(report: Report) -> Note:
     return Note(text, tone)
 
 
+def headline(report: Report) -> Note | None:
+    judgement, tone = _fitness(report)
+    return Note(judgement, tone) if judgement else None
+
+
 def _fitness(report: Report) -> tuple[str, Tone]:
     """Whether the model is fit to ship, in plain words."""
     has_data = report.drift is not None and not report.drift.is_made_up
