@@ -2,8 +2,8 @@
 
 python benchmarks/embedding.py [lookups] [head] [large]
 
-lookups  a 1,000,000 x 64 table: the loaded model's memory, and lookup time against float
-head     a tied 50,000-row head: time against float
+lookups  a 1,000,000 x 64 table: the loaded model's memory, and the lookups' speed-up
+head     a tied 50,000-row head: its speed-up
 large    converting a 3 GB table: peak memory. Needs 5 GB in the temporary folder.
 """
 
@@ -86,7 +86,7 @@ def resident(warm_up: Path, path: Path, rows: int) -> int:
         return pool.apply(_resident, (warm_up, path, rows))
 
 
-def time_ratio(
+def speed_up(
     reference: ort.InferenceSession,
     candidate: ort.InferenceSession,
     draw: Callable[[], list[Feeds]],
@@ -100,7 +100,7 @@ def time_ratio(
             for feed in feeds:
                 model.run(None, feed)
             seconds.append(time.thread_time() - started)
-        ratios.append(seconds[1] / seconds[0])
+        ratios.append(seconds[0] / seconds[1])
     return float(np.median(ratios[1:]))
 
 
@@ -116,23 +116,23 @@ def lookups(folder: Path) -> None:
     whole, reference = resident(warm_up, source, rows), session(source)
     for start in range(0, rows, 10_000):  # page faults are not lookup time
         reference.run(None, {"ids": np.arange(start, start + 10_000)})
-    print(f"{rows:,} x 64, {whole / MB:.0f} MB in float. Time ratios for {counts} ids:")
+    print(f"{rows:,} x 64, {whole / MB:.0f} MB in float. Speed-ups for {counts} ids:")
     for bits in ("8", "4"):
         path = convert(source, "--bits", bits)[0]
         memory, candidate = resident(warm_up, path, rows), session(path)
-        ratios = [time_ratio(reference, candidate, random_ids(rows, n, 50)) for n in counts]
-        times = " ".join(f"{ratio:.2f}" for ratio in ratios)
-        print(f"  {bits} bits: memory {memory / whole:.3f} of float, time {times}")
+        ratios = [speed_up(reference, candidate, random_ids(rows, n, 50)) for n in counts]
+        speeds = " ".join(f"{ratio:.2f}" for ratio in ratios)
+        print(f"  {bits} bits: memory {memory / whole:.3f} of float, speed-ups {speeds}")
 
 
 def head(folder: Path) -> None:
     rows, counts = 50_000, (1, 16, 128)
-    print(f"Tied head of {rows:,} rows. Time ratios for {counts} tokens:")
+    print(f"Tied head of {rows:,} rows. Speed-ups for {counts} tokens:")
     for width in (64, 192, 768):
         source = write_model(folder, rows, width, tied=True)
         (config := folder / "integer.yaml").write_text("decode_at_load: false")
         reference, candidate = session(source), session(convert(source, "-c", str(config))[0])
-        ratios = [time_ratio(reference, candidate, random_ids(rows, n, 1)) for n in counts]
+        ratios = [speed_up(reference, candidate, random_ids(rows, n, 1)) for n in counts]
         print(f"  width {width}: " + " ".join(f"{ratio:.2f}" for ratio in ratios))
 
 

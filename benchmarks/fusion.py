@@ -1,4 +1,4 @@
-"""Node counts, agreement and latency of `quantcli fuse`, on folders of model.onnx and calib/."""
+"""Node counts, agreement and speed-up of `quantcli fuse`, on folders of model.onnx and calib/."""
 
 import argparse
 import sys
@@ -7,8 +7,8 @@ from pathlib import Path
 import quantcli
 from benchmarks.process import machine, table
 
-COLUMNS = ["Model", "Nodes", "Fused", "Opset", "SQNR, dB", "Latency ratio"]
-COLUMNS += ["With runtime operators", "SQNR, dB", "Latency ratio"]
+COLUMNS = ["Model", "Nodes", "Fused", "Opset", "SQNR, dB", "Speed-up"]
+COLUMNS += ["With runtime operators", "SQNR, dB", "Speed-up"]
 
 
 def row(folder: Path, samples: int) -> list[object]:
@@ -34,7 +34,7 @@ def row(folder: Path, samples: int) -> list[object]:
                 f"{fusion.opset_before} to {fusion.opset_after}",
             ]
         sqnr = min(output.sqnr_db for output in report.drift.outputs)
-        cells += [*counts, f"{sqnr:.0f}", f"{report.latency.ratio:.2f}"]
+        cells += [*counts, f"{sqnr:.0f}", f"{1 / report.latency.ratio:.2f}"]
     return cells
 
 

@@ -1,6 +1,7 @@
 """Every key takes effect or is an error: the checks that span several keys, or the command."""
 
 from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING
 
 from quantcli.config.base import Section, merged
 from quantcli.config.operators import STORED, TABLE_KINDS, TABLES, WEIGHTED
@@ -10,7 +11,9 @@ from quantcli.config.target import target_of
 from quantcli.config.yaml_file import Keys
 from quantcli.targets import target_named
 from quantcli.targets.scheme import FLOAT, Scheme
-from quantcli.targets.target import Target
+
+if TYPE_CHECKING:  # it imports onnx, which checking a config does without
+    from quantcli.targets.target import Target
 
 Faults = Iterator[tuple[Keys, str]]
 
@@ -182,7 +185,7 @@ def _embedding_faults(config: Config) -> Faults:
                 yield (*keys, key), "has no effect in quant-embedding. Remove it."
 
 
-def _runs_decoders(target: Target) -> bool:
+def _runs_decoders(target: "Target") -> bool:
     return target.tables == "decoder" and not target.variants
 
 

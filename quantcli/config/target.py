@@ -1,8 +1,13 @@
 """The target that a config means."""
 
+from typing import TYPE_CHECKING
+
 from quantcli.config.schema import Config
 from quantcli.targets import target_named
-from quantcli.targets.target import Target, Variant
+from quantcli.targets.scheme import Variant
+
+if TYPE_CHECKING:  # it imports onnx, which checking a config does without
+    from quantcli.targets.target import Target
 
 
 def variant_of(config: Config) -> Variant:
@@ -10,7 +15,7 @@ def variant_of(config: Config) -> Variant:
     return Variant(weights, activations if weights else None, config.float_type == "float16")
 
 
-def target_of(config: Config) -> Target:
+def target_of(config: Config) -> "Target":
     """Where a runtime has several devices, the config's widths choose one."""
     target = target_named(config.target)
     return target.variants.get(variant_of(config), target)

@@ -21,6 +21,8 @@ _STYLES = {"plain": "", "good": "green", "warn": "yellow", "bad": "red"}
 _GUTTER = "  "
 _LOG_WIDTH = 100
 _SHORTEST_NAME, _SHORTEST_PROSE = 32, 24
+# Of a name, in a table whose other columns cannot give way.
+_SHORTEST_AT_NEED = 12
 _PROMPT_LINES = 1
 # The most rows of a table that can be cut short, and whether blank lines part the blocks.
 _LAYOUTS = ((None, True), (4, True), (3, True), (3, False), (2, False), (1, False))
@@ -195,10 +197,12 @@ def _narrowed(
     """Names give way first, as far as they stay apart. Then a reason wraps, or columns go."""
     names = {as_cell(row[0]).text for row in table.rows}
     excess = max(_width_of(widths) - room, 0)
-    widths[0] = max(widths[0] - excess, min(widths[0], _SHORTEST_NAME))
+    has_prose = len(widths) > 1 and widths[-1] > _SHORTEST_PROSE
+    shortest = _SHORTEST_NAME if has_prose or table.brief_columns else _SHORTEST_AT_NEED
+    widths[0] = max(widths[0] - excess, min(widths[0], shortest))
     while any(_is_ambiguous(row[0].text, names, widths[0]) for row in rows):
         widths[0] += 1
-    if len(widths) > 1 and widths[-1] > _SHORTEST_PROSE:
+    if has_prose:
         widths[-1] = max(widths[-1] - max(_width_of(widths) - room, 0), _SHORTEST_PROSE)
     while table.brief_columns and len(widths) > 2 and _width_of(widths) > room:
         widths.pop()

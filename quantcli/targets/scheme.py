@@ -102,3 +102,12 @@ class Kernel:
 
 
 SIMULATED = Kernel("simulated")
+
+
+@dataclass(frozen=True)
+class Variant:
+    """What a config's top level asks for. Without a width, they stay floats."""
+
+    weight_bits: int | None = None
+    activation_bits: int | None = None
+    is_float16: bool = False

@@ -9,7 +9,7 @@ import onnx_ir as ir
 from quantcli.graph.edit import Editor, is_constant, is_op
 from quantcli.graph.layers import Layer
 from quantcli.numerics.arrays import Span
-from quantcli.targets.scheme import SIMULATED, Kernel, NodeCost, Scheme
+from quantcli.targets.scheme import SIMULATED, Kernel, NodeCost, Scheme, Variant
 
 _FLOAT = ir.DataType.FLOAT
 
@@ -50,15 +50,6 @@ class Traits:
 
 # An input this much narrower than the widest would keep four of its eight bits.
 CONCAT_RANGE_RATIO = 16
-
-
-@dataclass(frozen=True)
-class Variant:
-    """What a config's top level asks for. Without a width, they stay floats."""
-
-    weight_bits: int | None = None
-    activation_bits: int | None = None
-    is_float16: bool = False
 
 
 @dataclass(frozen=True)

@@ -16,8 +16,8 @@ from quantcli.graph import edit, storage
 from quantcli.numerics.arrays import Array
 from quantcli.numerics.blocks import packed_nibbles
 from quantcli.targets.onnxruntime import ANY_CPU, as_float16_scales
-from quantcli.targets.scheme import FLOAT, W4, W8, W8_AT_LOAD, W16_AT_LOAD
-from quantcli.targets.target import Client, Target, Variant
+from quantcli.targets.scheme import FLOAT, W4, W8, W8_AT_LOAD, W16_AT_LOAD, Variant
+from quantcli.targets.target import Client, Target
 
 _UNTIMED = "this CPU's time says little about a browser's"
 _ON_CPU = ANY_CPU.schemes

@@ -87,12 +87,12 @@ def test_nothing_else_is_replaced(folder, name, message):
 
 
 def test_it_asks_which_graph_is_meant(folder):
-    (folder / "model_fp16.onnx").write_bytes(b"")
-    with pytest.raises(ModelError, match=r"model\.onnx, model_fp16\.onnx\. Name .* --graph"):
+    (folder / "other.onnx").write_bytes(b"")
+    with pytest.raises(ModelError, match=r"model\.onnx, other\.onnx\. Name .* --graph"):
         calibrate(folder)
-    (folder / "model_fp16.onnx_data").write_bytes(b"")
+    (folder / "other.onnx_data").write_bytes(b"")
     written = calibrate(folder, graphs="model").output
-    assert [x.name for x in written.parent.glob("model*")] == ["model.onnx"]
+    assert [x.name for x in written.parent.glob("*.onnx*")] == ["model.onnx"]
     with pytest.raises(ConfigError, match=r"Did you mean 'model\.onnx'"):
         calibrate(folder, graphs="modle.onnx")
 

@@ -87,6 +87,7 @@ def test_metadata_survives_once(tmp_path):
         source = load(path)
         path = tmp_path / f"{turn}.onnx"
         put(source, path, storage.from_proto(storage.to_proto(source.model)))
+    model.ir_version = 8  # the lowest for its opset
     assert onnx.load(path) == model
 
 

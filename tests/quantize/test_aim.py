@@ -51,7 +51,7 @@ def test_where_integers_buy_no_time_the_weights_alone_have_8_bits(tmp_path, targ
     run = aimed(mobile(), tmp_path, target=target)
     assert {(x.scheme, x.reason) for x in run.changed.values()} == {("w8 at load", NO_FASTER)}
     assert len(run.changed) == 3 and not {"QuantizeLinear", "Cast"} & set(run.kernels)
-    assert run.sqnr_db > 38 and "3 layers where integers are no faster" in told(run)
+    assert run.sqnr_db > 38 and "no faster in 3 layers" in told(run)
 
 
 def test_a_model_under_the_aim_is_corrected(tmp_path):

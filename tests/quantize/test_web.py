@@ -71,6 +71,18 @@ def test_a_tied_head_and_its_lookup_share_one_copy_of_the_codes(tmp_path):
     assert ON_THE_CPU.isdisjoint(op_types(run.output)) and run.sqnr_db > 30
 
 
+def test_a_tied_table_that_cannot_be_split_leaves_as_much_room_for_wide_layers(tmp_path):
+    source = gated_language_model().save(tmp_path)
+    on_cpu, on_web = (
+        calibrated(source, tmp_path, name, target=name, **alone(4)).report
+        for name in ("ort-cpu", "web")
+    )
+    wide = [
+        sum(x.weight.dtype.endswith("int8") for x in y.calibration.layers) for y in (on_cpu, on_web)
+    ]
+    assert wide[1] >= wide[0] > 0
+
+
 def test_a_gain_is_not_folded_into_a_head_that_holds_a_copy_of_the_table(tmp_path):
     net = Net("copied")
     rows = net.rng.normal(0, 1, (512, 64))

@@ -12,7 +12,8 @@ from rich.console import Console
 
 import quantcli
 from quantcli import Report
-from quantcli.evaluate.baseline import read_baseline
+from quantcli.config.gates import Gates
+from quantcli.evaluate.baseline import baseline_of
 from quantcli.reports import charts, terminal
 from quantcli.reports.blocks import Histogram, Profile, share, visible
 from quantcli.reports.document import page_of
@@ -144,7 +145,8 @@ def test_a_version_1_report_is_still_read_and_none_of_its_fields_is_gone(tmp_pat
     old = json.loads(STORED.read_text("utf-8"))
     assert old["schema_version"] == 1
     assert fields(old) <= fields(json.loads(written(stored(), tmp_path, ".json")))
-    assert read_baseline(STORED).drift.outputs[0].sqnr_db == old["drift"]["outputs"][0]["sqnr_db"]
+    baseline = baseline_of(Gates(baseline=STORED))
+    assert baseline.drift.outputs[0].sqnr_db == old["drift"]["outputs"][0]["sqnr_db"]
 
 
 def test_the_schema_is_documented():

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import sys
 from pathlib import Path
 
 import pytest
@@ -12,6 +13,7 @@ from quantcli.cli.main import main
 from quantcli.config.migration import migrated
 from quantcli.system.owned_folder import OwnedFolder
 from quantcli.system.seals import standing
+from tests.program.apps import calls, row
 
 LENET = [f"sample_models/lenet/{name}" for name in ("model.onnx", "calib.npz", "eval.npz")]
 
@@ -91,3 +93,17 @@ def test_a_jobs_folder_without_a_record_is_taken_over():
     jobs.write_text(jobs.read_text().replace("fuse", "fuse, config: {seed: 1}"))
     assert CliRunner().invoke(main, ["batch", "j.yaml", "-o", "out"]).exit_code == 0
     assert json.loads(Path("out/a/report.json").read_text())["config"]["seed"] == 1
+
+
+def test_a_recording_gives_all_its_calls():
+    report = quantcli.calibrate("program/recording", None, "again").report
+    assert report.passed and report.models[0].task.agreement > 0.9
+    kept = {batch["x"].tobytes() for batch in calls("model.onnx", "program/recording")}
+    assert kept == {row(seed).tobytes() for seed in range(48)}
+
+
+def test_a_programs_result_still_replays():
+    shutil.copy("program/recording/model.onnx", ".")
+    program = [sys.executable, "program/app.py", "100", "200"]
+    result = CliRunner().invoke(main, ["replay", "program/small", "--", *program])
+    assert result.exit_code == 0 and "Fit to ship" in result.stdout

@@ -31,6 +31,9 @@ from quantcli.system.errors import DataError
 # Of the bytes that a target saves on each block's scale, this share is spent on wider layers. So a
 # file with mixed widths ends a little smaller than one with plain 4 bits and float32 scales.
 _SPENT_OF_SCALES = 0.85
+# Splitting a tied table frees about this much of each of its weights, to pay for wider layers. A
+# table that must stay packed cannot be split, so there the file grows by as much instead.
+_BYTES_FREED_BY_SPLIT = 0.25
 
 
 def first_guess(problem: Problem) -> Allocation:
@@ -76,9 +79,12 @@ def _mix_widths(problem: Problem) -> Allocation:
         if block := planned.weights.block_size:
             kernel = problem.target.kernel(planned.layer, planned.scheme)
             saved += planned.layer.weights // block * (4 - kernel.scale_bytes)
+    tables = [region.table.table for region in problem.regions if region.table]
+    unsplit = sum(table.size for table in tables if table.tied and table.packed_block)
+    room = _SPENT_OF_SCALES * saved + _BYTES_FREED_BY_SPLIT * unsplit
     start = try_out(problem.trials, {}, budgets.for_widths(1))
     assert start.costs.size_ratio is not None
-    ratio = start.costs.size_ratio + _SPENT_OF_SCALES * saved / problem.job.model.stored_bytes
+    ratio = start.costs.size_ratio + room / problem.job.model.stored_bytes
     budget = budgets.for_widths(min(ratio, problem.job.config.gates.max_size_ratio or ratio))
     start = replace(start, failed=failed_costs(budget.gates, start.costs))
     allocation, trial, _ = problem.solve(budget, start)
