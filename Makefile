@@ -17,7 +17,7 @@ demo: .venv/installed
 # The tests start many processes, which are slow without bytecode.
 test: .venv/installed
 	$(BIN)/python -m compileall -q quantcli
-	PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/pytest -n 2 --dist loadgroup -q
+	PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/pytest -n 2 --dist loadfile -q
 
 lint: .venv/installed
 	$(BIN)/ruff check

@@ -8,6 +8,12 @@ from quantcli.system.threads import NO_TELEMETRY, SERIAL_BLAS
 # On models this small, more threads only spin.
 os.environ.update(NO_TELEMETRY | SERIAL_BLAS)
 
+# Workers that share their cores spend a good part of them on spinning threads, so each takes its
+# own share. Tests of threading name their number of threads.
+if (worker := os.environ.get("PYTEST_XDIST_WORKER")) and hasattr(os, "sched_setaffinity"):
+    cores, workers = sorted(os.sched_getaffinity(0)), int(os.environ["PYTEST_XDIST_WORKER_COUNT"])
+    os.sched_setaffinity(0, cores[int(worker.removeprefix("gw")) :: workers] or cores)
+
 settings.register_profile(
     "seeded",
     derandomize=True,

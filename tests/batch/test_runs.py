@@ -18,7 +18,6 @@ from tests.batch.project import VERDICTS, Project, eventually, has_ended
 from tests.nets import worst_sqnr_db
 
 # One worker takes them all, so that the unbroken run is made once.
-pytestmark = pytest.mark.xdist_group("batch")
 
 
 @pytest.fixture(scope="module")

@@ -11,7 +11,7 @@ from quantcli.program.manifest import RECORDING, RESULT
 from tests.nets import run, sqnr_db
 from tests.program.apps import report, row
 
-pytestmark = [pytest.mark.usefixtures("pipeline"), pytest.mark.xdist_group("program")]
+pytestmark = pytest.mark.usefixtures("pipeline")
 QUANTIZED = ["back/model.onnx", "front/model.onnx"]
 
 

@@ -10,7 +10,7 @@ from quantcli.cli.main import main
 from quantcli.evaluate.lines import compare_lines
 from tests.program.apps import PIPELINE, QUANTCLI, app, mlp, report
 
-pytestmark = [pytest.mark.usefixtures("pipeline"), pytest.mark.xdist_group("program")]
+pytestmark = pytest.mark.usefixtures("pipeline")
 COMMAND = [sys.executable, "app.py", "100", "300"]
 
 

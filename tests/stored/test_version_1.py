@@ -98,7 +98,7 @@ def test_a_jobs_folder_without_a_record_is_taken_over():
 def test_a_recording_gives_all_its_calls():
     report = quantcli.calibrate("program/recording", None, "again").report
     assert report.passed and report.models[0].task.agreement > 0.9
-    kept = {batch["x"].tobytes() for batch in calls("model.onnx", "program/recording")}
+    kept = {batch.feeds["x"].tobytes() for batch in calls("model.onnx", "program/recording")}
     assert kept == {row(seed).tobytes() for seed in range(48)}
 
 
