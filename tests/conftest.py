@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -29,3 +30,15 @@ settings.load_profile("seeded")
 def idle_machine(monkeypatch):
     """Tests run side by side, and must not depend on how long they wait for each other."""
     monkeypatch.setattr("quantcli.system.load._waited_by_thread", dict)
+
+
+@pytest.fixture(autouse=True)
+def brief_timing(monkeypatch):
+    """No test asserts a speed, so the fewest pairs of runs will do."""
+    monkeypatch.setattr("quantcli.evaluate.latency._MOST_SECONDS", 0)
+
+
+def pytest_collection_finish():
+    """The garbage collector need not walk the modules and the tests again and again."""
+    gc.freeze()
+    gc.set_threshold(20_000)
