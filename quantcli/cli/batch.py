@@ -31,14 +31,7 @@ def _shard(ctx: click.Context, _: click.Parameter, text: str | None) -> tuple[in
     ),
 )
 @click.argument("jobs_file", metavar="JOBS.yaml", type=options.PATH)
-@click.option(
-    "-o",
-    "--output",
-    type=options.PATH,
-    metavar="DIR",
-    required=True,
-    help="Gets the summary, and a folder for each job.",
-)
+@options.output("Gets the summary, and a folder for each job.", "DIR")
 @click.option(
     "-j",
     "--jobs",

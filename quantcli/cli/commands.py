@@ -20,7 +20,7 @@ from quantcli.cli.run import run
     ),
 )
 @options.model
-@options.output
+@options.output()
 @options.data("Samples to calibrate on. Weight-only and dynamic quantization need none.")
 @click.option(
     "--eval-data",
@@ -92,7 +92,7 @@ def calibrate(model: Path, data: str | None, output: Path, tune: bool, **flags: 
     ),
 )
 @options.model
-@options.output
+@options.output()
 @options.data("Samples to measure the model's drift on. Optional.", required=False)
 @click.option("--bits", type=int, metavar="8|4", help="Width of the codes.  [default: 8]")
 @click.option("--threshold", type=float, metavar="X", help="Clip the tables to +-X first.")

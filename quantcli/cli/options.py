@@ -41,10 +41,11 @@ def data(help: str, required: bool = False) -> Callable[[F], F]:
     return click.option("--data", type=path, required=required, help=help)
 
 
+def output(help: str = "The file or folder to write.", metavar: str = "PATH") -> Callable[[F], F]:
+    return click.option("-o", "--output", type=PATH, metavar=metavar, required=True, help=help)
+
+
 model = click.argument("model", type=PATH)
-output = click.option(
-    "-o", "--output", type=PATH, metavar="PATH", required=True, help="The file or folder to write."
-)
 target = click.option(
     "--target",
     metavar="NAME",

@@ -20,14 +20,7 @@ _COMMAND = click.argument("command", nargs=-1, type=click.UNPROCESSED, metavar="
         "quantcli calibrate recording -o small",
     ),
 )
-@click.option(
-    "-o",
-    "--output",
-    type=options.PATH,
-    metavar="DIR",
-    required=True,
-    help="The recording to write.",
-)
+@options.output("The recording to write.", "DIR")
 @click.option(
     "--max-calls",
     type=click.IntRange(2),

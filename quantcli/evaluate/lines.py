@@ -1,7 +1,7 @@
 """The task of a whole program: to print the same lines."""
 
 import hashlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from difflib import SequenceMatcher
 from itertools import zip_longest
 
@@ -33,18 +33,15 @@ class PrintedLines(Task):
 
 def changed_lines(before: Lines, after: Lines) -> list[tuple[int, bytes, bytes]]:
     """The place of each, and both its forms. A line that was lost or added has one empty."""
-    return list(_changes(before, after))
-
-
-def _changes(before: Lines, after: Lines) -> Iterator[tuple[int, bytes, bytes]]:
     if len(before) == len(after):
-        yield from ((i, a, b) for i, (a, b) in enumerate(zip(before, after, strict=True)) if a != b)
-        return
+        return [(i, a, b) for i, (a, b) in enumerate(zip(before, after, strict=True)) if a != b]
     matcher = SequenceMatcher(None, before, after, autojunk=len(after) > _MOST_MATCHED_IN_FULL)
+    changed = []
     for tag, start, stop, first, last in matcher.get_opcodes():
         if tag != "equal":
             pairs = zip_longest(before[start:stop], after[first:last], fillvalue=b"")
-            yield from ((min(start + i, stop), a, b) for i, (a, b) in enumerate(pairs))
+            changed += [(min(start + i, stop), a, b) for i, (a, b) in enumerate(pairs)]
+    return changed
 
 
 def compare_lines(before: Lines, after: Lines) -> Measurements:

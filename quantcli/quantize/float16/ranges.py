@@ -13,7 +13,7 @@ from quantcli.graph.layers import constant_origins
 from quantcli.numerics.arrays import Array
 from quantcli.numerics.statistics import Limits
 from quantcli.quantize.statistics.collect import Collector, Observing
-from quantcli.quantize.statistics.requests import Position
+from quantcli.quantize.statistics.requests import Extremes
 from quantcli.runtime import taps
 
 # New data may go further than calibration did. Under the least, float16 has few digits left.
@@ -49,17 +49,12 @@ class Magnitudes(Limits):
             self.columns = np.maximum(np.abs(x).max(0), self.columns if self.columns.size else 0)
 
 
-@dataclass(frozen=True)
-class _MagnitudesOf:
+class _MagnitudesOf(Extremes):
     statistic: ClassVar = Magnitudes
-    tensor: str
 
     @property
     def key(self) -> str:
         return repr(("magnitudes", self.tensor))
-
-    def add(self, statistic: Magnitudes, x: Array, position: Position) -> None:
-        statistic.add(x)
 
 
 class Ranges:
